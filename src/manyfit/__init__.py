@@ -1,0 +1,48 @@
+"""Linear regression with complete statistics, in batch, on NumPy, JAX and CuPy."""
+
+import importlib
+from typing import Any
+
+from manyfit._backends.threads import thread_limit
+from manyfit._entry.comparisons import compare, fdr
+from manyfit._entry.dense import line, ols, pearson
+from manyfit._entry.layouts import grouped, rolling
+from manyfit._entry.ridge import ridge
+from manyfit._formula import diagnose, formula
+from manyfit._inputs.options import HAC, Cluster
+from manyfit._results.diagnostics import Diagnostics
+from manyfit._results.fit import Correlation, Fit, LineFit
+from manyfit._results.hypothesis import TestResult
+from manyfit._results.ridge_fit import RidgeFit
+from manyfit._status import Status
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "HAC",
+    "Cluster",
+    "Correlation",
+    "Diagnostics",
+    "Fit",
+    "LineFit",
+    "RidgeFit",
+    "Status",
+    "TestResult",
+    "compare",
+    "diagnose",
+    "fdr",
+    "formula",
+    "grouped",
+    "line",
+    "ols",
+    "pearson",
+    "ridge",
+    "rolling",
+    "thread_limit",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("plot", "xarray"):
+        return importlib.import_module(f"manyfit.{name}")
+    raise AttributeError(f"module 'manyfit' has no attribute {name!r}")

@@ -1,0 +1,45 @@
+"""How a batch is cut into blocks."""
+
+import math
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from manyfit._tree import Shape
+
+# The batch shape of some working array, and its number of elements per batch index.
+Load: TypeAlias = tuple[Shape, float]
+
+
+def block_shape(batch: Shape, loads: Sequence[Load], budget: float) -> Shape:
+    """Halve batch axes until a block's loads come to at most `budget` elements.
+
+    The axis that saves most goes first, so all pairs are cut into square tiles. An axis along
+    which something is shared keeps two entries, so that a result of size 1 there is known to be
+    shared too.
+    """
+
+    def footprint(block: Sequence[int]) -> float:
+        return sum(size * math.prod(map(min, shape, block)) for shape, size in loads)
+
+    block = batch
+    while footprint(block) > budget:
+        halved = [
+            (*block[:axis], (size + 1) // 2, *block[axis + 1 :])
+            for axis, size in enumerate(block)
+            if size > (2 if any(shape[axis] == 1 for shape, _ in loads) else 1)
+        ]
+        if not halved:
+            break
+        least = min(map(footprint, halved))
+        # What is shared may exceed the budget alone. Smaller blocks would only repeat its work.
+        if least > 0.9 * footprint(block):
+            break
+        # Among near equals the outermost axis wins, which keeps blocks contiguous.
+        block = next(shape for shape in halved if footprint(shape) <= 1.35 * least)
+    return block
+
+
+def assembled_shape(part: Shape, block: Shape, batch: Shape) -> Shape:
+    """The shape of a whole result, from that of one block's."""
+    spans = zip(part, block, batch, strict=False)
+    return (*(whole if size == cut else 1 for size, cut, whole in spans), *part[len(batch) :])

@@ -1,0 +1,75 @@
+"""What NumPy and CuPy share beyond the standard: integer-array indexing and `ufunc.at`."""
+
+import math
+from typing import Any
+
+from manyfit._backends.base import Backend, Index
+from manyfit._tree import Array, Shape
+
+
+def shared_key(shape: Shape, index: tuple[Array, ...]) -> tuple[Any, ...] | None:
+    """`index` for an array with axes of size 1, or None if it has no other axes."""
+    if all(size == 1 for size in shape[: len(index)]):
+        return None
+    return tuple(0 if size == 1 else at for size, at in zip(shape, index, strict=False))
+
+
+def gather(values: Array, index: Index) -> Array:
+    """`Backend.gather` without a flat copy of `values`."""
+    if index is None:
+        return values
+    key = shared_key(values.shape, index)
+    return values.reshape(1, *values.shape[len(index) :]) if key is None else values[key]
+
+
+class IndexedBackend(Backend):
+    """An eager back end whose arrays are updated in place through integer arrays."""
+
+    widens_segment_sums = True
+
+    def copy(self, values: Array) -> Array:
+        return values.copy(order="C")
+
+    def sortable(self, values: Array) -> Array:
+        return values
+
+    def diagonal(self, matrix: Array) -> Array:
+        return matrix.diagonal(0, -2, -1)
+
+    def index(self, values: Array, key: tuple[Any, ...]) -> Array:
+        return values[(*key, ...)]
+
+    def gather(self, values: Array, index: Index) -> Array:
+        return gather(values, index)
+
+    def scatter(self, target: Array, index: tuple[Array, ...], values: Array) -> Array:
+        key = shared_key(target.shape, index)
+        if key is None:
+            # Work on a single fit may have left a NumPy scalar here.
+            target = self.xp.asarray(target)
+            target[...] = values[0]
+        else:
+            target[key] = values
+        return target
+
+    def segment_sum(self, values: Array, codes: Array, count: int) -> Array:
+        shape = (*values.shape[:-1], count)
+        sums = self.xp.zeros(math.prod(shape), self.xp.float64)
+        self.xp.add.at(sums, self._flat_codes(values, codes, count), self.cast(values, sums.dtype).ravel())
+        return self.cast(sums, values.dtype).reshape(shape)
+
+    def _flat_codes(self, values: Array, codes: Array, count: int) -> Array:
+        return (codes + count * self.arange(math.prod(values.shape[:-1]))[:, None]).ravel()
+
+    def segment_max(self, values: Array, codes: Array, count: int) -> Array:
+        shape = (*values.shape[:-1], count)
+        # CuPy's `at` takes float64 but not int64.
+        largest = self.xp.full(math.prod(shape), self.lowest(values.dtype), self.xp.float64)
+        codes = self._flat_codes(values, codes, count)
+        self.xp.maximum.at(largest, codes, self.cast(values, largest.dtype).ravel())
+        return self.cast(largest, values.dtype).reshape(shape)
+
+    def segment_member(self, codes: Array, count: int) -> Array:
+        member = self.full((count,), -1, self.default_int)
+        member[codes] = self.arange(codes.shape[0])
+        return member

@@ -1,0 +1,1 @@
+"""The public functions: check the arguments, run the solver, wrap the result."""

@@ -1,0 +1,86 @@
+"""Tests across models and across fits."""
+
+from typing import Any
+
+from manyfit._backends import Backend, backend_of
+from manyfit._inputs.arrays import is_lazy, working_dtype
+from manyfit._inputs.shapes import check_broadcast, from_end
+from manyfit._inputs.tables import argument
+from manyfit._results.base import Labels, Reading, with_ndim
+from manyfit._results.fit import Fit
+from manyfit._results.hypothesis import TestResult
+from manyfit._solver.data import Operand
+from manyfit._solver.solution import Solution
+from manyfit._stats.contrasts import nested_test
+from manyfit._stats.hypothesis import Test
+from manyfit._stats.inference import Statistics
+from manyfit._stats.multiple import benjamini_hochberg
+from manyfit._stats.prediction import nan_where
+from manyfit._tree import Array, DType
+
+
+def compare(small: Fit, big: Fit) -> TestResult:
+    """The F test of a model against a larger one that contains it, on the same rows.
+
+    It is NaN where `nobs` differ, the rank does not grow, or RSS does.
+
+    >>> import manyfit as mf
+    >>> x, y = [1, 2, 3, 4, 5], [2, 3, 5, 4, 8]
+    >>> mf.compare(mf.ols(x, y), mf.ols([[v, v * v] for v in x], y))
+    <TestResult: F test; statistic=0.351562, df_num=1, df_den=2, pvalue=0.613343>
+    """
+    for name, fit in (("small", small), ("big", big)):
+        if not isinstance(fit, Fit):
+            raise TypeError(f"{name} must be a Fit that is in memory, not {type(fit).__name__}")
+        fit._require_classic("compare")
+    check_broadcast(["small", "big"], [small.shape, big.shape])
+    keys = [fit._labels.keys for fit in (small, big)]
+    if keys[0] and keys[1] and keys[0].frame.rows() != keys[1].frame.rows():
+        raise ValueError("small and big have different keys, so their fits do not pair up")
+    ndim = max(len(small.shape), len(big.shape))
+    first, second = (with_ndim(fit._tree, len(fit.shape), ndim) for fit in (big, small))
+    return TestResult(Fit(first, big._labels)._read(Reading(_nested), second), Labels(method="F"))
+
+
+def _nested(be: Backend, big: Solution, small: Solution) -> Test:
+    return nested_test(Statistics(be, big), Statistics(be, small))
+
+
+def fdr(pvalues: Any, axis: int | None = None) -> Any:
+    """Benjamini-Hochberg adjusted p-values, pooled over all entries or along `axis`.
+
+    NaN is not counted and stays NaN. So does a value outside [0, 1]. A series or an
+    `xarray.DataArray` keeps its labels, and for the latter `axis` may be a dimension's name.
+
+    >>> import manyfit as mf
+    >>> mf.fdr([0.01, 0.04, float("nan"), 0.03])
+    array([0.03, 0.04,  nan, 0.04])
+    """
+    if hasattr(pvalues, "dims"):
+        axis = pvalues.get_axis_num(axis) if isinstance(axis, str) else axis
+        return pvalues.copy(deep=False, data=fdr(pvalues.data, axis))
+    given = argument("pvalues", pvalues)
+    axis = None if axis is None else from_end(axis, len(given.shape), "pvalues")
+    if is_lazy(pvalues):
+        whole = pvalues.rechunk(-1 if axis is None else {axis: -1})
+        return whole.map_blocks(fdr, axis, dtype=working_dtype(backend_of(), [pvalues.dtype]))
+    be = backend_of(given.values)
+    adjusted = be.run(_adjusted, (axis, working_dtype(be, [given.values.dtype])), None, given.operand)
+    if given.library == "pandas" and adjusted.ndim == 2:
+        return type(pvalues)(adjusted, index=pvalues.index, columns=pvalues.columns)
+    if given.library == "pandas":
+        return type(pvalues)(adjusted, index=pvalues.index, name=pvalues.name)
+    if given.library == "polars":
+        labels = {"schema": given.columns, "orient": "row"} if adjusted.ndim == 2 else {"name": pvalues.name}
+        return type(pvalues)(**labels, **{"data" if adjusted.ndim == 2 else "values": adjusted})
+    return be.export(adjusted)
+
+
+def _adjusted(be: Backend, options: tuple[int | None, DType], pvalues: Operand) -> Array:
+    xp, (axis, dtype) = be.xp, options
+    values = be.cast(pvalues.values, dtype)
+    if pvalues.missing is not None:
+        values = nan_where(be, pvalues.missing, values)
+    if axis is None:
+        return xp.reshape(benjamini_hochberg(be, xp.reshape(values, (-1,))), values.shape)
+    return xp.moveaxis(benjamini_hochberg(be, xp.moveaxis(values, axis, -1)), -1, axis)

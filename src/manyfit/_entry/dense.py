@@ -1,0 +1,136 @@
+"""Fits whose rows form a regular array."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from manyfit._entry.execute import execute, labels_of
+from manyfit._inputs.options import CovType
+from manyfit._inputs.problem import prepare
+from manyfit._inputs.tables import argument
+from manyfit._results.diagnostics import Diagnostics
+from manyfit._results.fit import Correlation, Fit, LineFit
+from manyfit._solver.partial import fit_partial
+from manyfit._solver.robust import fit_dense
+from manyfit._stats import influence
+
+
+def ols(
+    X: Any,
+    y: Any,
+    *,
+    weights: Any = None,
+    intercept: bool = True,
+    nan_policy: str = "propagate",
+    cov_type: CovType = "classic",
+    axis: int = -1,
+) -> Fit:
+    """Least squares of `y` (..., n) on `X` (..., n, p), for each index of the batch axes.
+
+    Batch axes broadcast, and a shared design is factorised once. Trouble in one fit's data never
+    raises: that fit gets NaN and a `status`.
+
+    :param X: The predictors, without a column of ones. A 2-D `X` is one design, and a 1-D `X` one
+        predictor. With p = 0 the fit is the mean.
+    :param y: The responses.
+    :param weights: Relative inverse variances, laid out as `y` is or 1-D. Weight 0 removes a row.
+    :param intercept: Whether to fit one. It is the first parameter.
+    :param nan_policy: `"omit"` removes, for each fit, the rows with a NaN. Masked entries and
+        nulls are always removed.
+    :param cov_type: `"classic"`, `"HC0"` to `"HC3"`, `HAC(lags)` or `Cluster(codes)`.
+    :param axis: The observation axis of `y` and `weights`.
+
+    >>> import manyfit as mf
+    >>> mf.ols([[1], [2], [3], [4], [5]], [[2, 3, 5, 4, 8], [9, 7, 8, 3, 1]]).params
+    array([[ 0.5,  1.3],
+           [11.6, -2. ]])
+    """
+    problem = prepare(
+        [argument("X", X)], None, y,
+        weights=weights, intercept=intercept, nan_policy=nan_policy, cov_type=cov_type, axis=axis,
+    )  # fmt: skip
+    return execute(problem, fit_dense, (problem.model, problem.covariance), Fit, labels_of(problem))
+
+
+def line(
+    x: Any,
+    y: Any,
+    covariates: Any = None,
+    *,
+    weights: Any = None,
+    intercept: bool = True,
+    nan_policy: str = "propagate",
+    cov_type: CovType = "classic",
+    axis: int = -1,
+) -> LineFit:
+    """A straight line through `x` and `y`, both (..., n). The options are those of `ols`.
+
+    `x` (A, 1, n) against `y` (B, n) fits all pairs with one matrix product. With `covariates`
+    (n, c), the slope is that of `ols` on the covariates and then `x`.
+
+    >>> import manyfit as mf
+    >>> mf.line([1, 2, 3, 4, 5], [2, 3, 5, 4, 8])
+    <LineFit: Intercept, x; slope=1.3, slope_stderr=0.378594, r=0.892844, nobs=5>
+    """
+    problem = prepare(
+        [] if covariates is None else [argument("covariates", covariates)], argument("x", x), y,
+        weights=weights, intercept=intercept, nan_policy=nan_policy, cov_type=cov_type, axis=axis,
+    )  # fmt: skip
+    if problem.columns is not None and problem.data.x[-1].values.ndim > 1:
+        # This table's columns are separate fits.
+        problem = problem._replace(columns=None)
+    kernel, labels = fit_dense, labels_of(problem, ("x",))
+    if covariates is not None:
+        kernel, labels = fit_partial, labels._replace(names=labels.names[-1:])
+    return execute(problem, kernel, (problem.model, problem.covariance), LineFit, labels)
+
+
+def pearson(
+    x: Any,
+    y: Any,
+    covariates: Any = None,
+    *,
+    weights: Any = None,
+    nan_policy: str = "propagate",
+    axis: int = -1,
+) -> Correlation:
+    """The correlation of `x` and `y`, which is partial with `covariates`. Shapes are as in `line`.
+
+    >>> import manyfit as mf
+    >>> mf.pearson([1, 2, 3, 4, 5], [2, 3, 5, 4, 8])
+    <Correlation: r=0.892844, pvalue=0.0414242, nobs=5>
+    """
+    options: Any = {"weights": weights, "intercept": True, "nan_policy": nan_policy, "axis": axis}
+    series = argument("x", x)
+    problem = prepare([] if covariates is None else [argument("covariates", covariates)], series, y, **options)
+    if covariates is None and not problem.model.omit and _is_all_pairs(problem.batches[:2]):
+        # Centring each series first leaves less to compute and to keep for each pair.
+        covariates = np.empty((problem.n, 0), np.int8)
+        problem = prepare([argument("covariates", covariates)], series, y, **options)
+    kernel = fit_dense if covariates is None else fit_partial
+    return execute(problem, kernel, (problem.model, None), Correlation, labels_of(problem))
+
+
+def _is_all_pairs(batches: list[tuple[int, ...]]) -> bool:
+    if not all(batches) or not all(isinstance(size, int) for batch in batches for size in batch):
+        return False
+    return math.prod(np.broadcast_shapes(*batches)) > 8 * max(map(math.prod, batches))
+
+
+def diagnose(
+    X: Any,
+    y: Any,
+    *,
+    weights: Any = None,
+    intercept: bool = True,
+    nan_policy: str = "propagate",
+    cov_type: CovType = "classic",
+    axis: int = -1,
+) -> Diagnostics:
+    problem = prepare(
+        [argument("X", X)], None, y,
+        weights=weights, intercept=intercept, nan_policy=nan_policy, cov_type=cov_type, axis=axis,
+    )  # fmt: skip
+    labels = labels_of(problem)._replace(axis=problem.axis)
+    return execute(problem, influence.diagnose, (problem.model, problem.covariance), Diagnostics, labels)

@@ -1,0 +1,35 @@
+"""The step that all entry points end with."""
+
+from collections.abc import Callable
+from typing import Any
+
+from manyfit._inputs.problem import Problem
+from manyfit._results.base import Labels, Result
+
+
+def labels_of(problem: Problem, default: tuple[str, ...] | None = None) -> Labels:
+    model, covariance = problem.model, problem.covariance
+    names = default or tuple(f"x{i + 1}" for i in range(len(model.exact)))
+    if problem.columns is not None:
+        names = tuple(map(str, problem.columns))
+    method = "classic" if covariance is None else covariance.kind
+    if covariance is not None and method == "HAC":
+        method = f"HAC({covariance.size})"
+    return Labels(("Intercept",) * model.intercept + names, problem.columns, method, problem.library)
+
+
+def execute(
+    problem: Problem,
+    kernel: Callable[..., Any],
+    options: Any,
+    result: type[Result],
+    labels: Labels,
+    *per_fit: Any,
+    time_axis: int | None = None,
+) -> Any:
+    """`time_axis` is where the result has a batch axis for the rows, if it has one."""
+    if problem.lazy:
+        from manyfit._dask.graph import lazy_result
+
+        return lazy_result(problem, kernel, options, result, labels, per_fit, time_axis)
+    return result(problem.run(kernel, options, *per_fit), labels)

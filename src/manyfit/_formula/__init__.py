@@ -1,0 +1,2 @@
+from manyfit._entry.dense import diagnose
+formula=None

@@ -1,0 +1,1 @@
+"""What users pass: checked, converted and arranged for the solver."""

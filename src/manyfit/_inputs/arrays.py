@@ -1,0 +1,128 @@
+"""One argument: its values, gaps, labels and number type."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import array_api_compat as compat
+import numpy as np
+
+from manyfit._backends import NUMPY, Backend, is_foreign
+from manyfit._solver.data import Operand
+from manyfit._tree import Array, DType, Shape, tree_map
+
+TABLE_LIBRARIES = ("pandas", "polars", "pyarrow")
+
+
+class Argument(NamedTuple):
+    name: str
+    operand: Operand
+    #: For a table or a series: its columns' names, its library and its pandas index.
+    columns: tuple[Any, ...] | None = None
+    library: str | None = None
+    row_labels: Any = None
+
+    @property
+    def values(self) -> Array:
+        return self.operand.values
+
+    @property
+    def shape(self) -> Shape:
+        return self.operand.values.shape
+
+
+def table_library(value: Any) -> str | None:
+    if type(value) is np.ndarray:
+        return None
+    roots = (cls.__module__.partition(".")[0] for cls in type(value).__mro__)
+    return next((root for root in roots if root in TABLE_LIBRARIES), None)
+
+
+def is_lazy(value: Any) -> bool:
+    return type(value) is not np.ndarray and compat.is_dask_array(value)
+
+
+def unmasked(values: Any) -> Operand:
+    """A NumPy array, whose mask if it has one becomes the operand's gaps."""
+    if type(values) is np.ndarray:
+        return Operand(values)
+    mask = getattr(values, "mask", None) if isinstance(values, np.ndarray) else None
+    return Operand(np.asarray(values), None, mask if np.ndim(mask) else None)
+
+
+def array_argument(name: str, value: Any) -> Argument:
+    if type(value) is np.ndarray:
+        operand = Operand(value)
+    elif hasattr(value, "nnz") or hasattr(value, "nse"):
+        raise TypeError(f"{name} is sparse: convert it to a dense array, as with {name}.toarray()")
+    elif is_foreign(value):
+        operand = Operand(value)
+    else:
+        try:
+            if isinstance(value, list | tuple) and any(hasattr(v, "mask") for v in value[:1]):
+                value = np.ma.stack(value)
+            operand = unmasked(value)
+        except ValueError as error:
+            raise ValueError(
+                f"{name} is ragged: pad it with NaN and pass nan_policy='omit', or use grouped"
+            ) from error
+    check_real(name, operand.values.dtype)
+    return Argument(name, operand)
+
+
+def _kind(dtype: DType) -> str:
+    """NumPy's letter for a dtype of any library."""
+    kind = getattr(dtype, "kind", None)
+    if kind is not None and kind != "V":
+        return kind
+    text = str(dtype)
+    kinds = {"complex": "c", "float": "f", "uint": "u", "int": "i", "bool": "b"}
+    return next((k for word, k in kinds.items() if word in text and "[" not in text), "V")
+
+
+def is_integer(dtype: DType) -> bool:
+    return _kind(dtype) in "iu"
+
+
+def check_real(name: str, dtype: DType) -> None:
+    kind = _kind(dtype)
+    if kind == "M":
+        raise TypeError(
+            f"{name} holds dates: choose a unit, as in ({name} - {name}.min()) / np.timedelta64(1, 'D')"
+        )
+    if kind == "m":
+        raise TypeError(f"{name} holds durations: choose a unit, as in {name} / np.timedelta64(1, 'D')")
+    if kind == "c":
+        raise TypeError(f"{name} is complex: fit its real and imaginary parts separately")
+    if kind not in "fiub":
+        raise TypeError(
+            f"{name} has dtype {dtype}, but must hold real numbers: convert it with astype(float), "
+            "or dates by subtracting an origin and dividing by a unit"
+        )
+
+
+def _float_bits(dtype: DType) -> int:
+    if _kind(dtype) != "f":
+        return 0
+    return 8 * dtype.itemsize if hasattr(dtype, "itemsize") else 64 if "64" in str(dtype) else 32
+
+
+def working_dtype(be: Backend, dtypes: Iterable[DType]) -> DType:
+    bits = max(map(_float_bits, dtypes))
+    return be.float32 if 0 < bits <= 32 else be.default_float
+
+
+def on_backend(be: Backend, operand: Operand, dtype: DType) -> Operand:
+    """Move NumPy values to the back end, in two parts if its types are too narrow for them."""
+    values = operand.values
+    if be is NUMPY or not isinstance(values, np.ndarray):
+        return operand
+    host_dtype = np.float32 if dtype == be.float32 else np.float64
+    if operand.low is not None or (values.itemsize > 4 and dtype == be.float32):
+        with np.errstate(all="ignore"):
+            high, low = operand.parts(NUMPY, np.dtype(np.float64))
+            rounded = high.astype(host_dtype)
+            rest = high - rounded if low is None else high - rounded + low
+        operand = Operand(rounded, np.where(np.isfinite(rest), rest, 0).astype(host_dtype), operand.missing)
+    elif _kind(values.dtype) == "f":
+        operand = operand._replace(values=values.astype(host_dtype, copy=False))
+    return tree_map(lambda a: be.asarray(a.astype(a.dtype.newbyteorder("="), copy=False)), operand)

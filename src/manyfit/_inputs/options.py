@@ -1,0 +1,119 @@
+"""Options that are the same for all fits."""
+
+import dataclasses
+import numbers
+import operator
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from manyfit._backends import backend_of
+from manyfit._inputs.arrays import Argument, is_integer, is_lazy
+from manyfit._inputs.tables import argument
+from manyfit._solver.data import Operand
+from manyfit._tree import Array
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer that is known now, not {value!r}") from None
+    if number < least or isinstance(value, bool):
+        raise ValueError(f"{name} must be an integer of at least {least}, not {value}")
+    return number
+
+
+@dataclasses.dataclass(frozen=True)
+class HAC:
+    """Newey-West covariance: Bartlett weights, no prewhitening and no small-sample factor.
+
+    >>> import manyfit as mf
+    >>> mf.line([1, 2, 3, 4, 5], [2, 3, 5, 4, 8], cov_type=mf.HAC(1)).slope_stderr.round(3)
+    np.float64(0.208)
+    """
+
+    lags: int
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "lags", whole_number("lags", self.lags, 0))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Cluster:
+    """Cluster-robust covariance, with the small-sample factors of R's `vcovCL`.
+
+    `codes` are integers from 0 that are laid out as `weights` are. A negative code removes its
+    row. `num_groups` is needed only for codes that are traced by JAX. In `formula`, `codes` is
+    the name of a column of any type.
+    """
+
+    codes: Any
+    num_groups: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.num_groups is not None:
+            object.__setattr__(self, "num_groups", whole_number("num_groups", self.num_groups, 1))
+
+
+CovType: TypeAlias = str | HAC | Cluster
+
+
+def check_cov_type(cov_type: Any) -> None:
+    named = isinstance(cov_type, str) and cov_type in ("classic", "HC0", "HC1", "HC2", "HC3")
+    if not named and not isinstance(cov_type, HAC | Cluster):
+        raise ValueError(
+            f"cov_type must be 'classic', 'HC0' to 'HC3', HAC(lags) or Cluster(codes), not {cov_type!r}"
+        )
+
+
+def omits(nan_policy: Any) -> bool:
+    if not isinstance(nan_policy, str) or nan_policy not in ("propagate", "omit"):
+        raise ValueError(f"nan_policy must be 'propagate' or 'omit', not {nan_policy!r}")
+    return nan_policy == "omit"
+
+
+def boolean(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def tail_of(level: Any) -> Any:
+    """1 - level, before it is rounded to the working precision."""
+    if isinstance(level, numbers.Real) or backend_of(level).is_concrete(level):
+        if np.ndim(level) or isinstance(level, str) or not 0 < float(level) < 1:
+            raise ValueError(f"level must be one number between 0 and 1, such as 0.95, not {level!r}")
+        return 1 - float(level)
+    return 1 - level
+
+
+def codes_argument(name: str, value: Any) -> Argument:
+    """Integer codes, with -1 for a null."""
+    cure = "number them from 0, as np.unique(labels, return_inverse=True)[1] does, or use formula"
+    try:
+        codes = argument(name, value)
+    except TypeError as error:
+        raise TypeError(f"{name} must be integer codes: {cure}") from error
+    values, _, missing = codes.operand
+    if isinstance(values, np.ndarray) and (values.dtype == bool or not values.size):
+        values = values.astype(np.intp)
+    if not is_integer(values.dtype):
+        raise TypeError(f"{name} must be integer codes, not {values.dtype}: {cure}")
+    if isinstance(values, np.ndarray):
+        values = values.astype(np.intp, copy=False)
+        values = values if missing is None else np.where(missing, -1, values)
+    return codes._replace(operand=Operand(values))
+
+
+def code_range(name: str, codes: Array) -> tuple[int, int]:
+    """The least and the greatest code. This waits for the device."""
+    if is_lazy(codes):
+        raise TypeError(f"{name} is a Dask array: pass num_groups, or compute it first")
+    be = backend_of(codes)
+    if not be.is_concrete(codes):
+        raise ValueError(f"{name} is traced, so its range is unknown: pass num_groups")
+    if 0 in codes.shape:
+        return 0, -1
+    with be.immediately():
+        return int(be.xp.min(codes)), int(be.xp.max(codes))

@@ -1,0 +1,175 @@
+"""A call's arguments, checked and ready to run."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from manyfit._backends import NUMPY, Backend, backend_of
+from manyfit._inputs.arrays import Argument, is_lazy, on_backend, working_dtype
+from manyfit._inputs.options import (
+    HAC,
+    Cluster,
+    CovType,
+    boolean,
+    check_cov_type,
+    code_range,
+    codes_argument,
+    omits,
+)
+from manyfit._inputs.shapes import Place, locate
+from manyfit._inputs.tables import argument, check_indexes
+from manyfit._solver.data import Data, Model, Operand
+from manyfit._solver.robust import Covariance
+from manyfit._tree import Array, Shape, Tree, tree_map
+
+
+class Layout(NamedTuple):
+    """Where the rows of the x operands, y, the weights and the clusters are."""
+
+    places: tuple[Place, ...]
+    ndim: int
+
+    def arrange(self, xp: Any, data: Data, clusters: Array | None) -> tuple[Data, Array | None]:
+        places = iter(self.places)
+
+        def arranged(tree: Any) -> Any:
+            if tree is None:
+                return None
+            place = next(places)
+            return tree_map(lambda array: place.arrange(xp, array, self.ndim), tree)
+
+        x = tuple(map(arranged, data.x))
+        return Data(x, arranged(data.y), arranged(data.weights)), arranged(clusters)
+
+
+class Problem(NamedTuple):
+    be: Backend
+    #: As the user laid them out, so that a compiled call can rearrange them without a copy.
+    data: Data
+    clusters: Array | None
+    layout: Layout
+    model: Model
+    covariance: Covariance | None
+    n: int
+    #: The observation axis of y, from the end.
+    axis: int
+    #: The predictors' names, if they have any.
+    columns: tuple[Any, ...] | None
+    library: str | None
+    lazy: bool
+
+    @property
+    def batches(self) -> list[Shape]:
+        """The batch shapes of the x operands, y and the weights."""
+        shapes = (operand.values.shape for operand in self.data.operands)
+        return [place.batch(shape) for place, shape in zip(self.layout.places, shapes, strict=False)]
+
+    def run(self, kernel: Callable[..., Tree], options: Any, *more: Any) -> Tree:
+        """`kernel(be, options, data, clusters, *more)`, with all arrays arranged."""
+        plan = (kernel, options, self.layout)
+        return self.be.run(_arranged, plan, None, self.data, self.clusters, *more)
+
+
+def with_a_row(be: Backend, data: Data, clusters: Array | None) -> tuple[Data, Array | None]:
+    """No rows at all become one row that is removed."""
+    if data.n != 0:
+        return data, clusters
+    data, clusters = tree_map(lambda array: be.pad(array, 1, -2), (data, clusters))
+    return data._replace(weights=data.weights or Operand(be.xp.zeros_like(data.y[0]))), clusters
+
+
+def _arranged(be: Backend, plan: tuple[Any, Any, Layout], data: Data, clusters: Any, *more: Any) -> Any:
+    kernel, options, layout = plan
+    return kernel(be, options, *with_a_row(be, *layout.arrange(be.xp, data, clusters)), *more)
+
+
+def codes_on(be: Backend, codes: Array, count: int) -> Array:
+    """Host codes on the back end, whose integers may be too narrow for one far out of range."""
+    if be is NUMPY or not isinstance(codes, np.ndarray):
+        return codes
+    return be.asarray(np.clip(codes, -1, count), be.default_int)
+
+
+def _clusters(cov_type: Cluster) -> tuple[Argument, int]:
+    if isinstance(cov_type.codes, str):
+        raise TypeError("Cluster takes a column's name only in formula: pass integer codes")
+    codes = codes_argument("Cluster codes", cov_type.codes)
+    if cov_type.num_groups is not None:
+        return codes, cov_type.num_groups
+    count = code_range(codes.name, codes.values)[1] + 1
+    if count > math.prod(codes.shape):
+        # Identifiers far apart would need a sum for every number between them.
+        values = backend_of(codes.values).to_host(codes.values)
+        labels, numbers = np.unique(values, return_inverse=True)
+        codes, count = codes._replace(operand=Operand(np.where(values < 0, -1, numbers))), len(labels)
+    return codes, max(count, 1)
+
+
+def prepare(
+    designs: Sequence[Argument],
+    x: Argument | None,
+    y: Any,
+    *,
+    weights: Any,
+    intercept: bool,
+    nan_policy: str,
+    cov_type: CovType = "classic",
+    axis: int = -1,
+    others: Sequence[Any] = (),
+) -> Problem:
+    """The predictors are the `designs` (..., n, p) and then `x`, which has no column axis."""
+    intercept, omit = boolean("intercept", intercept), omits(nan_policy)
+    check_cov_type(cov_type)
+    series = [argument("y", y)]
+    if x is not None:
+        series.append(x)
+    if weights is not None:
+        series.append(argument("weights", weights))
+    numeric, covariance, codes = [*designs, *series], None, None
+    if isinstance(cov_type, Cluster):
+        codes, count = _clusters(cov_type)
+        series.append(codes)
+        covariance = Covariance("cluster", count)
+    elif isinstance(cov_type, HAC):
+        covariance = Covariance("HAC", cov_type.lags)
+    elif cov_type != "classic":
+        covariance = Covariance(cov_type)
+
+    everything = [*designs, *series]
+    places, ndim, axis = locate(designs, series, axis)
+    library = next((item.library for item in everything if item.library), None)
+    if library:
+        check_indexes(everything)
+    arrays = [item.values for item in everything]
+    eager = [array for array in arrays if not is_lazy(array)]
+    be, lazy = backend_of(*eager, *others), len(eager) < len(arrays)
+    if lazy and be is not NUMPY:
+        raise TypeError("Dask arrays can be mixed only with NumPy arrays")
+    dtype = working_dtype(be, (item.values.dtype for item in numeric))
+    operands = [on_backend(be, item.operand, dtype) for item in numeric]
+
+    n, first = places[len(designs)].rows(series[0].shape), len(designs)
+    if x is not None:
+        for items in (places, operands):
+            items[first], items[first + 1] = items[first + 1], items[first]
+        first += 1
+    exact: tuple[bool, ...] = ()
+    for operand, place in zip(operands[:first], places, strict=False):
+        exact += (operand.is_exact(be, dtype),) * (operand.values.shape[-1] if place.has_columns else 1)
+    if not exact and not intercept:
+        raise ValueError("X has no columns and intercept is False, so there is nothing to fit")
+    return Problem(
+        be,
+        Data(tuple(operands[:first]), *operands[first:]),
+        None if codes is None else codes_on(be, codes.values, count),
+        Layout(tuple(places), ndim),
+        Model(intercept, omit, dtype, exact),
+        covariance,
+        n,
+        axis,
+        (x or designs[-1]).columns,
+        library,
+        lazy,
+    )

@@ -1,0 +1,192 @@
+"""What all results share: a batch shape, indexing, pickling and being a pytree."""
+
+import dataclasses
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from manyfit._backends import Backend, backend_of, pytrees
+from manyfit._tree import Array, Shape, Tree, batch_shape, leaves, tree_map
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Keys:
+    """A table with one row per fit. It compares by identity, as static data of a pytree must."""
+
+    frame: Any
+    #: Whether the user asked for one column rather than a list of them.
+    single: bool = False
+
+
+class Labels(NamedTuple):
+    """All that a result knows besides its arrays."""
+
+    names: tuple[str, ...] = ()
+    #: The predictors' names in the user's table, for `predict` to match.
+    columns: tuple[Any, ...] | None = None
+    #: The covariance or, for a test, the distribution.
+    method: str = "classic"
+    library: str | None = None
+    keys: Keys | None = None
+    #: Turns a table into a design, for a fit from a formula.
+    encoder: Callable[[Any], Any] | None = None
+    #: Where per-row results have their rows, from the end.
+    axis: int = -1
+
+
+class Result:
+    """A batch of immutable results."""
+
+    __slots__ = ("_labels", "_tree")
+    _tree: Any
+    _labels: Labels
+
+    def __init__(self, tree: Any, labels: Labels) -> None:
+        pytrees.register()
+        object.__setattr__(self, "_tree", tree)
+        object.__setattr__(self, "_labels", labels)
+
+    def __init_subclass__(cls) -> None:
+        pytrees.declare(cls)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"a {type(self).__name__} is immutable")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._tree, self._labels)
+
+    def _flatten(self) -> tuple[tuple[Any], Labels]:
+        return (self._tree,), self._labels
+
+    @classmethod
+    def _unflatten(cls, labels: Labels, children: tuple[Any]) -> Self:
+        return cls(children[0], labels)
+
+    @property
+    def _anchor(self) -> Array:
+        """An array with one entry per fit."""
+        raise NotImplementedError
+
+    @property
+    def _be(self) -> Backend:
+        return backend_of(self._anchor)
+
+    @property
+    def shape(self) -> Shape:
+        """The batch shape."""
+        return tuple(self._anchor.shape)
+
+    def _read(self, reading: "Reading", *arguments: Any) -> Any:
+        """Compute something from this result and arrays that have the same batch axes."""
+        be = backend_of(self._anchor, *leaves(arguments)) if arguments else self._be
+        ndim = self._anchor.ndim
+        return tree_map(be.export, be.run(read, (reading, ndim), ndim, self._tree, *arguments))
+
+    def broadcast(self) -> Self:
+        """The same results with nothing shared, so that `vmap` can map over any batch axis."""
+        be, shape = self._be, self.shape
+        tree = tree_map(lambda a: be.broadcast(a, (*shape, *a.shape[len(shape) :])), self._tree)
+        return type(self)(tree, self._labels)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError(f"a single {type(self).__name__} has no len()")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self[i] for i in range(len(self)))
+
+    def __getitem__(self, index: Any) -> Self:
+        be, shape = self._be, self.shape
+        parts = _normalised(be, index, shape)
+
+        def pick(array: Array) -> Array:
+            sizes = iter(zip(array.shape, shape, strict=False))
+            key = [p if p is None or operator.eq(*next(sizes)) else _on_shared(p) for p in parts]
+            return be.index(array, tuple(key))
+
+        labels = self._labels._replace(axis=-1)
+        if labels.keys is not None:
+            rows = np.arange(shape[0])[tuple(_on_host(be, part) for part in parts)]
+            keys = Keys(labels.keys.frame[np.atleast_1d(rows)], labels.keys.single)
+            labels = labels._replace(keys=keys if rows.ndim <= 1 else None)
+        return type(self)(tree_map(pick, self._tree), labels)
+
+
+class Reading(NamedTuple):
+    """`function(be, tree, *arguments, *options)`, which needs `size` elements per fit."""
+
+    function: Callable[..., Any]
+    options: tuple[Any, ...] = ()
+    size: float = 8
+
+
+def read(be: Backend, plan: tuple[Reading, int], *trees: Any) -> Tree:
+    (function, options, size), ndim = plan
+    if not ndim:
+        return function(be, *trees, *options)
+
+    def of_block(*trees: Any) -> Any:
+        batch = batch_shape(trees, ndim)
+        values = function(be, *trees, *options)
+        return tree_map(lambda array: be.broadcast(array, (*batch, *array.shape[ndim:])), values)
+
+    return be.map_statistic(of_block, trees, ndim, size)
+
+
+def with_ndim(tree: Tree, have: int, want: int) -> Tree:
+    """Add leading batch axes."""
+    return tree if have == want else tree_map(lambda a: a[(*[None] * (want - have), ...)], tree)
+
+
+def _on_shared(part: Any) -> Any:
+    return slice(None) if isinstance(part, slice) else part * 0
+
+
+def _on_host(be: Backend, part: Any) -> Any:
+    return part if part is None or isinstance(part, int | slice) else be.to_host(part)
+
+
+def _normalised(be: Backend, index: Any, shape: Shape) -> list[Any]:
+    """`index` as None, slices, integers and integer arrays, with one of the latter per axis."""
+    parts: list[Any] = []
+    for part in index if isinstance(index, tuple) else (index,):
+        if part is None or part is ... or isinstance(part, slice):
+            parts.append(part)
+        elif isinstance(part, int | np.integer) and not isinstance(part, bool):
+            parts.append(int(part))
+        elif isinstance(part, str):
+            raise TypeError(f"results are indexed by position, not by name ({part!r})")
+        else:
+            parts.append(be.asarray(part if np.shape(part) != (0,) else np.zeros(0, int)))
+
+    def is_mask(part: Any) -> bool:
+        return hasattr(part, "dtype") and part.dtype == be.xp.bool
+
+    used = sum(part.ndim if is_mask(part) else part is not None and part is not ... for part in parts)
+    if used > len(shape):
+        raise IndexError(f"too many indices for a batch of shape {shape}")
+    at = next((i for i, part in enumerate(parts) if part is ...), len(parts))
+    parts[at : at + 1] = [slice(None)] * (len(shape) - used)
+
+    result, axis = [], 0
+    for part in parts:
+        if is_mask(part):
+            if tuple(part.shape) != shape[axis : axis + part.ndim] or not part.ndim:
+                raise IndexError(f"a mask of shape {part.shape} does not match the batch {shape}")
+            result += be.xp.nonzero(part)
+            axis += part.ndim
+            continue
+        # JAX would clamp an index that is out of range, and CuPy would wrap it.
+        if part is not None and not isinstance(part, slice) and be.is_concrete(part):
+            places = np.asarray(_on_host(be, part))
+            if places.size and not -shape[axis] <= places.min() <= places.max() < shape[axis]:
+                raise IndexError(f"index {part} is out of range for a batch of shape {shape}")
+        result.append(part)
+        axis += part is not None
+    return result

@@ -1,0 +1,251 @@
+"""The result of least squares."""
+
+from typing import Any, Literal
+
+import numpy as np
+
+from manyfit._backends import backend_of
+from manyfit._inputs.arrays import Argument, on_backend
+from manyfit._inputs.options import tail_of
+from manyfit._inputs.shapes import Place, check_broadcast
+from manyfit._inputs.tables import argument
+from manyfit._results import frames, text
+from manyfit._results.attributes import attribute, statistic, with_statistics, working_size
+from manyfit._results.base import Labels, Reading, Result, with_ndim
+from manyfit._results.newdata import new_design, new_series, on_new_rows
+from manyfit._results.hypothesis import TestResult
+from manyfit._solver.solution import Solution
+from manyfit._stats import contrasts, prediction
+from manyfit._tree import Array, DType
+
+
+class Fit(Result):
+    """A batch of least-squares fits, with k parameters each and the intercept first.
+
+    A fit keeps a small summary and no reference to the data. Statistics are computed whenever they
+    are read, on the back end and device of the input. Index a fit as you would an array of its
+    `shape`. Shapes below follow the batch shape.
+    """
+
+    __slots__ = ()
+    _tree: Solution
+
+    params = attribute("params", "(k,) The coefficients.", whole=True)
+    stderr = attribute("stderr", "(k,) Their standard errors.", whole=True)
+    tvalue = attribute("tvalue", "(k,) `params / stderr`.", whole=True)
+    pvalue = attribute("pvalue", "(k,) Two-sided p-values.", whole=True)
+    log_pvalue = attribute("log_pvalue", "(k,) Their natural logarithms, which do not underflow.", whole=True)
+    aliased = attribute("aliased", "(k,) Whether a column depends on earlier ones.", whole=True)
+    cov = attribute("cov", "(k, k) The covariance of `params`.", whole=True)
+    vif = attribute("vif", "(p,) Variance inflation factors.", whole=True)
+    anova_ss = attribute("anova_ss", "(p,) Sequential sums of squares.", whole=True)
+    rss = attribute("rss", "The weighted sum of squared residuals.")
+    tss = attribute("tss", "The total sum of squares, which is uncentred without an intercept.")
+    rse = attribute("rse", "The residual standard error, `sqrt(rss / df_resid)`.")
+    r2 = attribute("r2", "`1 - rss / tss`.")
+    r2_adj = attribute("r2_adj", "R² adjusted for the degrees of freedom.")
+    f = attribute("f", "The F statistic for all slopes being 0.", whole=True)
+    f_pvalue = attribute("f_pvalue", "The p-value of `f`.", whole=True)
+    loglik = attribute("loglik", "The Gaussian log-likelihood.")
+    aic = attribute("aic", "Akaike's criterion. As in R, the variance counts as a parameter.")
+    bic = attribute("bic", "The Bayesian criterion, counted in the same way.")
+    nobs = attribute("nobs", "The number of retained rows.")
+    rank = attribute("rank", "The number of parameters that are not aliased.")
+    df_resid = attribute("df_resid", "`nobs - rank`.")
+    df_inference = attribute("df_inference", "`df_resid`, or the number of clusters less 1.")
+    status = attribute("status", "The bits of `Status` that apply.")
+    ok = attribute("ok", "`status == 0`.")
+
+    @property
+    def _anchor(self) -> Array:
+        return self._tree.response.status
+
+    @property
+    def _dtype(self) -> DType:
+        return self._tree.response.unit.dtype
+
+    @property
+    def _k(self) -> int:
+        return self._tree.response.params.shape[-1]
+
+    def _require_all(self, name: str) -> None:
+        if self._tree.absorbed is None or (name in ("f", "f_pvalue") and self._tree.sandwich is None):
+            return
+        raise AttributeError(
+            f"{name} needs the coefficients of the covariates, which line does not keep: read "
+            "slope, slope_stderr, slope_pvalue or r, or call ols on the covariates and x"
+        )
+
+    def _require_classic(self, what: str) -> None:
+        if self._tree.sandwich is not None:
+            raise ValueError(f"{what} needs cov_type='classic', but this fit has {self._labels.method}")
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The names of the parameters."""
+        return self._labels.names
+
+    @property
+    def keys(self) -> Any:
+        """The key of each fit from `formula(by=...)`: a column, or a table if `by` is a list."""
+        keys = self._labels.keys
+        if keys is None:
+            return None
+        return (keys.frame.get_column(keys.frame.columns[0]) if keys.single else keys.frame).to_native()
+
+    def _interval(self, name: str, level: float) -> Array:
+        tail = with_ndim(self._be.asarray(tail_of(level), self._dtype), 0, len(self.shape))
+        return self._read(Reading(statistic, (name, False), working_size(self._tree, name, False)), tail)
+
+    def conf_int(self, level: float = 0.95) -> Array:
+        """(k, 2) Confidence intervals for `params`."""
+        self._require_all("conf_int")
+        return self._interval("conf_int", level)
+
+    def _new_rows(self, X: Any, axis: int) -> tuple[Argument, Place]:
+        return new_design(self._labels, X, self._k - self._tree.intercept)
+
+    def predict(self, X: Any, axis: int = -1) -> Array:
+        """(m,) Fitted values for new rows `X` (..., m, p). `axis` is where the m rows go.
+
+        A table's columns are matched by name. A row with a gap, or one that breaks the dependence
+        of an aliased column, gives NaN.
+        """
+        self._require_all("predict")
+        reading = Reading(with_statistics, (prediction.predict,), 2)
+        return on_new_rows(self, reading, self._dtype, axis, self._new_rows(X, axis))
+
+    def predict_interval(
+        self,
+        X: Any,
+        kind: Literal["confidence", "prediction"] = "confidence",
+        level: float = 0.95,
+        weights: Any = None,
+        axis: int = -1,
+    ) -> tuple[Array, Array]:
+        """Lower and upper limits for the mean at new rows, or for new observations there.
+
+        A prediction interval from a weighted fit needs the new rows' `weights`. A scalar will do.
+        """
+        self._require_all("predict_interval")
+        if kind not in ("confidence", "prediction"):
+            raise ValueError(f"kind must be 'confidence' or 'prediction', not {kind!r}")
+        noise = None
+        if kind == "prediction":
+            self._require_classic("a prediction interval")
+            if weights is None and self._tree.tally.log_weights is not None:
+                raise ValueError("a prediction interval from a weighted fit needs weights for the new rows")
+            noise = argument("weights", 1.0 if weights is None else weights)
+        reading = Reading(with_statistics, (prediction.predict_interval,), self._k + 2)
+        return on_new_rows(self, reading, self._dtype, axis, self._new_rows(X, axis), tail_of(level), noise)
+
+    def test(self, L: Any, value: Any = 0) -> TestResult:
+        """Test `L @ params == value`: by t for `L` (k,), and by Wald's F for `L` (q, k).
+
+        `value` broadcasts with the batch for a t test, and with (..., q) for an F test. The result
+        is NaN where `L` touches an aliased column.
+
+        >>> import manyfit as mf
+        >>> mf.line([1, 2, 3, 4, 5], [2, 3, 5, 4, 8]).test([0, 1], 1).pvalue.round(3)
+        np.float64(0.486)
+        """
+        self._require_all("test")
+        matrix, target = argument("L", L), argument("value", value)
+        if len(matrix.shape) not in (1, 2) or matrix.shape[-1] != self._k or 0 in matrix.shape:
+            raise ValueError(
+                f"L {matrix.shape} must be ({self._k},) or (q, {self._k}), with one column for each "
+                f"of {self.names}"
+            )
+        joint = len(matrix.shape) == 2
+        if joint and isinstance(matrix.values, np.ndarray):
+            rows = matrix.values / np.abs(matrix.values * 1.0).max(axis=0).clip(1e-300)
+            if np.linalg.matrix_rank(rows) < len(rows):
+                raise ValueError("the rows of L depend on each other: drop the redundant restrictions")
+        full = (*self.shape, *matrix.shape[:-1])
+        if len(target.shape) > len(full):
+            raise ValueError(f"value {target.shape} has more axes than the tests {full}")
+        check_broadcast([f"value {target.shape}", "the tests"], [target.shape, full])
+        be, ndim = backend_of(self._anchor, matrix.values, target.values), len(self.shape)
+        L, value = (be.cast(on_backend(be, a.operand, self._dtype).values, self._dtype) for a in (matrix, target))
+        value = value if joint else value[..., None]
+        function = contrasts.f_test if joint else contrasts.t_test
+        test = self._read(
+            Reading(with_statistics, (function,), 2 * self._k**2),
+            with_ndim(L, L.ndim, ndim + 2),
+            with_ndim(value, value.ndim, ndim + 1),
+        )
+        return TestResult(test, Labels(method="F" if joint else "t"))
+
+    def _terms(self) -> dict[str, Array]:
+        """The per-term statistics that tables show, each (..., k)."""
+        lead = "" if self._tree.absorbed is None else "slope_"
+        names = {"params": "slope" if lead else "params"}
+        names |= {name: lead + name for name in ("stderr", "tvalue", "pvalue")}
+        terms = {name: self._be.to_host(getattr(self, source)) for name, source in names.items()}
+        interval = self._be.to_host(self._interval("conf_int", 0.95))
+        terms |= {"conf_low": interval[..., 0], "conf_high": interval[..., 1]}
+        return {name: values.reshape(*self.shape, self._k) for name, values in terms.items()}
+
+    def summary(self) -> str:
+        """R's table for one fit. For a batch, counts of each status and quantiles."""
+        return text.summary(self)
+
+    def to_frame(self, kind: Literal["terms", "model"] = "terms") -> Any:
+        """A table with a row per fit and term or, for `"model"`, a row per fit.
+
+        It is of the input's kind, or from pandas for arrays. Tables are the way to store results.
+        """
+        return frames.to_frame(self, kind)
+
+    def __repr__(self) -> str:
+        return text.describe(self, ", ".join(self.names), *self._shown)
+
+    @property
+    def _shown(self) -> tuple[str, ...]:
+        return ("params", "stderr", "r2", "nobs")
+
+
+class LineFit(Fit):
+    """A `Fit` of one predictor. With covariates, attributes that need their coefficients raise."""
+
+    __slots__ = ()
+
+    slope = attribute("params", "The coefficient of x.", last=True)
+    slope_stderr = attribute("stderr", "Its standard error.", last=True)
+    slope_tvalue = attribute("tvalue", "`slope / slope_stderr`.", last=True)
+    slope_pvalue = attribute("pvalue", "Its two-sided p-value.", last=True)
+    slope_log_pvalue = attribute("log_pvalue", "The natural logarithm of that.", last=True)
+    r = attribute("r", "The correlation of x and y, which is partial with covariates.")
+    intercept = attribute("intercept", "The intercept, or 0 if none was fitted.", whole=True)
+
+    def _new_rows(self, X: Any, axis: int) -> tuple[Argument, Place]:
+        return new_series(self._labels, X, len(self.shape), axis)
+
+    @property
+    def _shown(self) -> tuple[str, ...]:
+        return ("slope", "slope_stderr", "r", "nobs")
+
+
+class Correlation(Result):
+    """A batch of Pearson correlations. All attributes have the batch shape."""
+
+    __slots__ = ()
+    _tree: Solution
+
+    r = attribute("r", "The correlation, which is partial with covariates.")
+    pvalue = attribute("pvalue", "The two-sided p-value of the t test for no correlation.", last=True)
+    log_pvalue = attribute("log_pvalue", "Its natural logarithm, which does not underflow.", last=True)
+    nobs = Fit.nobs
+    status = Fit.status
+    ok = Fit.ok
+
+    @property
+    def _anchor(self) -> Array:
+        return self._tree.response.status
+
+    def conf_int(self, level: float = 0.95) -> Array:
+        """(2,) A confidence interval for `r`, by Fisher's z."""
+        return Fit(self._tree, self._labels)._interval("r_conf_int", level)
+
+    def __repr__(self) -> str:
+        return text.describe(self, "", "r", "pvalue", "nobs")

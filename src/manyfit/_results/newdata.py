@@ -1,0 +1,92 @@
+"""New rows for `predict`."""
+
+from typing import Any
+
+from manyfit._backends import Backend, backend_of
+from manyfit._inputs.arrays import Argument, is_lazy, on_backend, table_library, working_dtype
+from manyfit._inputs.shapes import Place, check_broadcast, design_place, from_end
+from manyfit._inputs.tables import argument
+from manyfit._results.base import Labels, Reading, Result, read, with_ndim
+from manyfit._tree import Array, DType, tree_map
+
+
+def new_design(labels: Labels, X: Any, p: int) -> tuple[Argument, Place]:
+    if labels.encoder is not None:
+        X = labels.encoder(X)
+    design = argument("X", X, labels.columns)
+    place = design_place(design)
+    columns = design.shape[-1] if place.has_columns else 1
+    if columns != p:
+        cure = ". For one new row, pass X[None]" if design.shape == (p,) else ""
+        raise ValueError(f"X {design.shape} has {columns} columns, but the fit has {p} predictors{cure}")
+    return design, place
+
+
+def new_series(labels: Labels, x: Any, ndim: int, axis: int) -> tuple[Argument, Place]:
+    """`x` for a line with `ndim` batch axes."""
+    if table_library(x) and len(getattr(x, "shape", ())) == 2 and labels.columns is not None:
+        return argument("x", x, labels.columns), Place(-1, True)
+    series = argument("x", x)
+    return series, series_place(series, ndim, axis)
+
+
+def series_place(series: Argument, ndim: int, axis: int) -> Place:
+    rank = len(series.shape)
+    if rank <= 1:
+        return Place()
+    axis = from_end(axis, max(rank, ndim + 1), "the result")
+    if axis != -1 and rank <= ndim:
+        raise ValueError(
+            f"{series.name} {series.shape} must be 1-D or have {ndim + 1} axes when axis is not the last"
+        )
+    return Place(axis)
+
+
+def on_new_rows(
+    result: Result,
+    reading: Reading,
+    dtype: DType,
+    axis: int,
+    rows: tuple[Argument, Place],
+    tail: Any = None,
+    weights: Argument | None = None,
+) -> Any:
+    """Run `reading` with `(x,)` and, for an interval, the tail and the weights."""
+    (x, place), shape = rows, result.shape
+    items = [rows]
+    if weights is not None:
+        items.append((weights, series_place(weights, len(shape), axis)))
+    if any(is_lazy(item.values) for item, _ in items):
+        raise TypeError("new rows cannot be a Dask array: compute them first")
+    m = place.rows(x.shape) if x.shape else 1
+    if weights is not None and weights.shape and items[1][1].rows(weights.shape) != m:
+        raise ValueError(f"weights {weights.shape} must be a scalar or match the {m} rows of {x.name} {x.shape}")
+    batches = [shape, *(where.batch(item.shape) for item, where in items)]
+    check_broadcast([f"the fit {shape}", *(f"{item.name} {item.shape}" for item, _ in items)], batches)
+    ndim = max(map(len, batches))
+
+    be = backend_of(result._anchor, tail, *(item.values for item, _ in items))
+    tree = result._tree
+    if be is not result._be and result._be is backend_of():
+        tree = tree_map(be.asarray, tree)
+    dtype = working_dtype(be, [dtype])
+    operands = tuple(on_backend(be, item.operand, dtype) for item, _ in items)
+    tail = None if tail is None else be.asarray(tail, dtype)
+    plan = (
+        reading._replace(size=reading.size * m),
+        tuple(where for _, where in items),
+        (len(shape), ndim),
+        from_end(axis, ndim + 1, "the result") if x.shape else None,
+    )
+    return tree_map(be.export, be.run(_arranged, plan, None, tree, operands, tail))
+
+
+def _arranged(be: Backend, plan: Any, tree: Any, operands: Any, tail: Array | None) -> Any:
+    reading, places, (have, ndim), axis = plan
+    x, *weights = (
+        tree_map(lambda array, place=place: place.arrange(be.xp, array, ndim), operand)
+        for operand, place in zip(operands, places, strict=True)
+    )
+    more = () if tail is None else (with_ndim(tail, 0, ndim), weights[0] if weights else None)
+    values = be.run(read, (reading, ndim), ndim, with_ndim(tree, have, ndim), (x,), *more)
+    return tree_map(lambda a: a[..., 0] if axis is None else be.xp.moveaxis(a, -1, axis), values)

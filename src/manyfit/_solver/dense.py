@@ -1,0 +1,121 @@
+"""Solve a batch of fits that have n rows each."""
+
+import math
+
+from manyfit._backends import Backend
+from manyfit._backends.blocks import Load
+from manyfit._solver.data import Data, Model, design_batch, has_gaps
+from manyfit._solver.derivative import basis_moments, solution_tangent
+from manyfit._solver.fast import CheckedDesign, fast_pass, solve_design, solve_response
+from manyfit._solver.handover import finish, is_finished
+from manyfit._solver.piece import WIDEST_PRODUCT_TABLE, Counts, Moments, Origins, Piece
+from manyfit._solver.rows import DenseRows, dense_piece_length, row_loads
+from manyfit._solver.solution import Response, Solution
+from manyfit._tree import Array, Shape, batch_shape, joint_shape, tree_map
+
+# The k x k algebra takes the moments of up to this many blocks of rows at once.
+BLOCKS_PER_SOLVE = 8
+
+
+def solve(be: Backend, model: Model, data: Data, penalty: Array | None = None) -> Solution:
+    """Least squares, plus `penalty` times the sum of the squared slopes."""
+    return be.run_blocked(_solve, model, data.ndim, data, penalty, tangent=_tangent)
+
+
+def _solve(be: Backend, model: Model, data: Data, penalty: Array | None) -> Solution:
+    batch = batch_shape((data, penalty), data.ndim)
+    length = dense_piece_length(be, model, data, 0 if be.is_unbounded else math.prod(batch))
+    designs = design_batch(model, data)
+    if penalty is not None:
+        designs = joint_shape(designs, penalty.shape)
+    fast = _fast_separately if designs != batch else _fast_together
+    solution = fast(be, model, length, data, penalty, batch)
+    if is_finished(be, solution):
+        return solution
+
+    single = not batch
+    if single:
+        data, penalty, solution = tree_map(lambda array: array[None, ...], (data, penalty, solution))
+    size = max(1, be.repair_budget(model.dtype) / ((model.k + 1) * (length + 2 * model.k)))
+    solution = finish(
+        be, model, solution, lambda index: DenseRows(be, model, data, length, index), size, penalty
+    )
+    return tree_map(lambda array: array[0, ...], solution) if single else solution
+
+
+def _moment_loads(be: Backend, model: Model, data: Data, length: int) -> list[Load]:
+    """The working arrays of `Piece.moments`."""
+    x_batch, designs = batch_shape(data.x, data.ndim), design_batch(model, data)
+    if x_batch != designs and model.k <= WIDEST_PRODUCT_TABLE:
+        return [(x_batch, length * model.k**2), (designs, 2 * length)]
+    if data.weights is None and not has_gaps(model, data) and len(data.x) == 1:
+        return [] if be.fuses_gram(data.p + 1) else row_loads(data, length)
+    return [*row_loads(data, length), (designs, length * model.k)]
+
+
+def _solve_loads(loads: list[Load], batch: Shape, per_fit: int) -> list[Load]:
+    return [(batch, per_fit), *((shape, size / BLOCKS_PER_SOLVE) for shape, size in loads)]
+
+
+def _moments(be: Backend, model: Model, length: int, data: Data) -> tuple[Moments, Origins, Counts]:
+    def of_block(data: Data) -> tuple[Moments, Origins, Counts]:
+        rows = DenseRows(be, model, data, length)
+        origins = rows.middle().origins()
+        moments, counts = rows.reduce(lambda piece: (piece.moments(origins), piece.counts()))
+        return moments, origins, counts
+
+    if not data.ndim:
+        return of_block(data)
+    return be.map_blocks(of_block, (data,), _moment_loads(be, model, data, length), model.dtype)
+
+
+def _fast_together(
+    be: Backend, model: Model, length: int, data: Data, penalty: Array | None, batch: Shape
+) -> Solution:
+    def of_block(data: Data, penalty: Array | None) -> Solution:
+        return fast_pass(be, model, *_moments(be, model, length, data), penalty)
+
+    if not batch:
+        return of_block(data, penalty)
+    loads = _solve_loads(_moment_loads(be, model, data, length), batch, 2 * (model.k + 1) ** 2)
+    return be.map_blocks(of_block, (data, penalty), loads, model.dtype)
+
+
+def _fast_separately(
+    be: Backend, model: Model, length: int, data: Data, penalty: Array | None, batch: Shape
+) -> Solution:
+    """Factorise each design once, and then solve for all the responses that share it."""
+
+    def of_designs(data: Data, penalty: Array | None) -> CheckedDesign:
+        moments, origins, counts = _moments(be, model, length, data)
+        return solve_design(be, model, moments.xx, origins.x, counts, penalty)
+
+    def moments_of_responses(data: Data, origin: Array | None) -> tuple[Moments, Array | None]:
+        rows = DenseRows(be, model, data, length)
+        origins = Origins(origin, rows.middle().y_origin())
+        return rows.reduce(lambda piece: piece.response_moments(origins)), origins.y
+
+    def of_responses(data: Data, checked: CheckedDesign) -> Response:
+        loads = [*row_loads(data, length), (data.batch, model.k)]
+        trees = (data, checked.design.origin)
+        moments, origin = be.map_blocks(moments_of_responses, trees, loads, model.dtype)
+        return solve_response(be, model, checked, moments, origin)
+
+    bare = data._replace(y=None)
+    designs = batch_shape((bare, penalty), data.ndim)
+    loads = _solve_loads(_moment_loads(be, model, bare, length), designs, 2 * model.k**2)
+    checked = be.map_blocks(of_designs, (bare, penalty), loads, model.dtype)
+    loads = _solve_loads(row_loads(data, length), batch, 2 * model.k)
+    response = be.map_blocks(of_responses, (data, checked), loads, model.dtype)
+    return Solution(checked.design, response, checked.tally)
+
+
+def _tangent(
+    be: Backend,
+    model: Model,
+    solution: Solution,
+    arguments: tuple[Data, Array | None],
+    changes: tuple[Data, Array | None],
+) -> Solution:
+    moments = basis_moments(Piece(be, model, arguments[0], clean=True), changes[0], solution)
+    return solution_tangent(be, solution, moments, changes[1])

@@ -1,0 +1,134 @@
+"""The fast pass: normal equations on shifted data, and a check of what they lost.
+
+A remainder is what is left of a column after projecting out earlier ones. Its sum of squares is
+a difference of larger terms, and their size relative to it is the factor by which rounding errors
+grow. That factor is the loss that the check bounds, for each column and for y.
+"""
+
+from typing import NamedTuple
+
+from manyfit._backends import Backend
+from manyfit._solver.data import Model
+from manyfit._solver.factor import factorise
+from manyfit._solver.piece import Counts, Moments, Origins
+from manyfit._solver.precision import precision
+from manyfit._solver.solution import Design, Response, Solution, Tally, unshift
+from manyfit._status import INVALID, NEEDS_CARE, NEEDS_RESIDUALS, NONFINITE, TOO_FEW_ROWS, VOID
+from manyfit._tree import Array, joint_shape
+
+
+class CheckedDesign(NamedTuple):
+    design: Design
+    tally: Tally
+    #: The diagonal of the Gram matrix.
+    squares: Array
+    status: Array
+
+
+def flag(be: Backend, mask: Array, bit: int) -> Array:
+    return be.cast(mask, be.xp.uint8) * bit
+
+
+def origin_squares(be: Backend, model: Model, origin: Array, total_weight: Array) -> Array:
+    """What shifting took out of each column's sum of squares (..., p), if it was ever rounded."""
+    squares = origin * origin * total_weight[..., None]
+    if not any(model.exact):
+        return squares
+    return be.xp.where(be.asarray(model.exact), 0.0, squares)
+
+
+def solve_design(
+    be: Backend,
+    model: Model,
+    gram: Array,
+    origin: Array | None,
+    counts: Counts,
+    penalty: Array | None = None,
+    growth: Array | float = 1.0,
+) -> CheckedDesign:
+    """`growth` (..., 1) is how much less accurate the sums are than short or pairwise ones."""
+    xp, limits = be.xp, precision(be.xp, model.dtype)
+    if penalty is not None:
+        slopes = be.eye(model.k, model.dtype) * be.cast(be.arange(model.k) >= model.intercept, model.dtype)
+        gram = gram + xp.where(slopes > 0, xp.abs(penalty)[..., None, None], 0.0)
+    basis, _ = factorise(be, gram)
+    squares = be.copy_like(be.diagonal(gram), basis[..., 0])
+    batch = basis.shape[:-2]
+
+    cost = squares * (growth / limits.column_loss)
+    if origin is not None:
+        origin = be.broadcast(origin, (*batch, model.k - 1))
+        # A column that may be constant up to rounding is for the careful pass to judge.
+        noise = origin_squares(be, model, origin * (2 * limits.aliasing), squares[..., 0])
+        cost = be.add_after_first(cost, noise)
+    loss = be.matvec((basis * basis).mT, cost)
+    safe = be.all((loss <= 1) & (squares >= limits.smallest) & (squares <= 1 / limits.smallest))
+
+    # Squares overflow to infinity, never to NaN.
+    status = flag(be, ~safe, NEEDS_CARE) | flag(be, xp.isnan(be.sum(squares)), NONFINITE)
+    status = status | flag(be, counts.nobs == 0, TOO_FEW_ROWS)
+    if counts.negative_weights is not None:
+        status = status | flag(be, counts.negative_weights > 0, INVALID)
+    if penalty is not None:
+        status = status | flag(be, penalty < 0, INVALID) | flag(be, xp.isinf(penalty), NONFINITE)
+        status = status | flag(be, xp.isnan(penalty), NONFINITE)
+    basis = be.only((status == 0)[..., None, None], basis)
+    design = Design(be.finite(origin), basis, xp.zeros_like(squares, dtype=xp.bool))
+    return CheckedDesign(design, Tally(counts.nobs, be.finite(counts.log_weights)), squares, status)
+
+
+def solve_response(
+    be: Backend,
+    model: Model,
+    checked: CheckedDesign,
+    moments: Moments,
+    origin: Array | None,
+    growth: Array | float = 1.0,
+) -> Response:
+    xp, limits = be.xp, precision(be.xp, model.dtype)
+    basis, yy = checked.design.basis, moments.yy
+    assert yy is not None
+    effects = be.matvec(basis.mT, moments.xy)
+    shifted = be.matvec(basis, effects)
+    rss = yy - be.dot(effects, effects)
+    terms = yy + be.dot(shifted * shifted, checked.squares)
+
+    in_range = (yy >= limits.smallest) & (yy <= 1 / limits.smallest)
+    # A zero may be a constant y or an underflow, which the pass over the residuals tells apart.
+    own = flag(be, ~in_range & (yy != 0), NEEDS_CARE) | flag(be, xp.isnan(yy), NONFINITE)
+    status = checked.status | own
+    status = status | flag(be, terms >= rss * (limits.rss_loss / growth), NEEDS_RESIDUALS)
+    status = status | flag(be, terms > rss * limits.residual_loss, NEEDS_CARE)
+
+    unit = xp.sqrt(xp.where(in_range, yy, 1.0))
+    params = unshift(be, checked.design.origin, shifted, 0 if origin is None else origin)
+    if origin is not None:
+        # The careful pass chooses its own origin, so fits cannot share one.
+        batch = joint_shape(status.shape, origin.shape)
+        origin, unit = be.broadcast(be.finite(origin), batch), be.broadcast(unit, batch)
+    usable = status & (VOID | NEEDS_CARE) == 0
+    inverse = 1 / unit
+    return Response(
+        origin,
+        unit,
+        be.only(usable[..., None], params),
+        be.only(usable[..., None], effects * inverse[..., None]),
+        be.only(usable, rss * (inverse * inverse)),
+        status,
+    )
+
+
+def fast_pass(
+    be: Backend,
+    model: Model,
+    moments: Moments,
+    origins: Origins,
+    counts: Counts,
+    penalty: Array | None = None,
+    growth: Array | None = None,
+) -> Solution:
+    """Solve from moments. Fits that fail the check are marked in `status`."""
+    column_growth = 1.0 if growth is None else growth[..., None]
+    checked = solve_design(be, model, moments.xx, origins.x, counts, penalty, column_growth)
+    response = solve_response(be, model, checked, moments, origins.y, 1.0 if growth is None else growth)
+    return Solution(checked.design, response, checked.tally)

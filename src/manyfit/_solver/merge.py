@@ -1,0 +1,74 @@
+"""Small triangular factors that stand for many rows, and merge without squaring them."""
+
+import math
+from typing import NamedTuple
+
+from manyfit._backends import Backend
+from manyfit._solver.data import Data, Operand
+from manyfit._solver.factor import triangularise
+from manyfit._solver.piece import Counts, Origins, Piece
+from manyfit._tree import Array, tree_map
+
+
+class Factor(NamedTuple):
+    """Rows [1, X - origin, y - origin] have the same weighted sums of products as `triangle`."""
+
+    origins: Origins
+    triangle: Array
+    counts: Counts
+
+
+def factor_of(piece: Piece) -> Factor:
+    be, origins = piece.be, piece.origins(shared=False)
+    triangle = triangularise(be, piece.whitened(piece.xy(origins)))
+    batch = triangle.shape[:-2]
+    origins, counts = tree_map(
+        lambda array: be.broadcast(array, (*batch, *array.shape[len(batch) :])),
+        (origins, piece.counts()),
+    )
+    return Factor(origins, triangle, counts)
+
+
+def origin_difference(be: Backend, first: Origins, second: Origins) -> Array:
+    """(..., p + 1), for the columns of X and then y."""
+    assert first.y is not None
+    return be.join([first.x - second.x, (first.y - second.y)[..., None]])
+
+
+def columns_about(be: Backend, factor: Factor, origins: Origins) -> Array:
+    """The factor as columns (..., m, m) of rows that were shifted by other origins."""
+    columns = factor.triangle.mT
+    if origins.x is None:
+        return columns
+    shift = be.pad(origin_difference(be, factor.origins, origins), 1, -1, before=True)
+    return be.with_first(columns, columns[..., 0] + columns[..., :1, 0] * shift)
+
+
+def merge(be: Backend, first: Factor, second: Factor) -> Factor:
+    xp, used = be.xp, second.counts.nobs > 0
+    origins = Origins()
+    if first.origins.x is not None:
+        origins = Origins(
+            xp.where(used[..., None], second.origins.x, first.origins.x),
+            xp.where(used, second.origins.y, first.origins.y),
+        )
+    columns = xp.concat([columns_about(be, part, origins) for part in (first, second)], axis=-1)
+    return Factor(origins, triangularise(be, columns), be.merge("sum", first.counts, second.counts))
+
+
+def as_rows(be: Backend, factor: Factor) -> Data:
+    """A few weighted rows with the factor's sums, which the solver takes like any others."""
+    xp, triangle = be.xp, factor.triangle
+    if factor.origins.y is None:
+        high, low, weights = triangle, xp.zeros_like(triangle), xp.ones_like(triangle[..., :1])
+    else:
+        # Pairs of rows on either side of the mean keep the column of ones.
+        root, pairs = triangle[..., :1, :1], triangle.shape[-1] - 1
+        divisor = xp.where(root == 0, 1.0, root)
+        mean, steps = triangle[..., :1, 1:] / divisor, triangle[..., 1:, 1:] / divisor
+        low = mean + xp.concat([steps, -steps], axis=-2) * math.sqrt(pairs)
+        origin = be.join([factor.origins.x, factor.origins.y[..., None]])
+        high = xp.broadcast_to(origin[..., None, :], low.shape)
+        weights = xp.broadcast_to(root * root / (2 * pairs), (*low.shape[:-1], 1))
+    x, y = Operand(high[..., :-1], low[..., :-1]), Operand(high[..., -1:], low[..., -1:])
+    return Data((x,), y, Operand(weights))

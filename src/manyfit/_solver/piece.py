@@ -1,0 +1,321 @@
+"""Some rows of some fits, and the few operations that the solver needs on them.
+
+Per-row arrays are (..., c, n): c columns of n rows. Per-fit arrays are (..., c).
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from manyfit._backends import Backend
+from manyfit._backends.base import Combine, Shifted
+from manyfit._solver.data import Data, Model, Operand
+from manyfit._solver.solution import Design, Response, shifted_params
+from manyfit._tree import Array, Tree, joint_shape
+
+Parts = tuple[Array, Array | None]
+
+# Beyond this, a table of the products of all pairs of a shared design's columns is too large.
+WIDEST_PRODUCT_TABLE = 24
+
+
+class Origins(NamedTuple):
+    x: Array | None = None
+    y: Array | None = None
+
+
+class Counts(NamedTuple):
+    nobs: Array
+    log_weights: Array | None = None
+    negative_weights: Array | None = None
+
+
+class Moments(NamedTuple):
+    """Weighted sums of products of A = [1, X - origin] and y - origin."""
+
+    xx: Array | None
+    xy: Array | None
+    yy: Array | None
+
+    @classmethod
+    def from_gram(cls, gram: Array) -> "Moments":
+        return cls(gram[..., :-1, :-1], gram[..., :-1, -1], gram[..., -1, -1])
+
+
+class Piece:
+    """Rows of a dense batch: every fit has its own n rows, or shares them by broadcasting."""
+
+    def __init__(
+        self, be: Backend, model: Model, data: Data, clean: bool = False, present: Array = None
+    ) -> None:
+        """`clean` zeroes NaN and infinities, for work whose derivative will be taken."""
+        self.be, self.model, self.n, self._data = be, model, data.n, data
+        self._x = [self._parts(operand) for operand in data.x]
+        self._y = None if data.y is None else self._parts(data.y)
+        weights = None if data.weights is None else self._parts(data.weights)[0]
+        #: (..., 1, n), or None if all rows are retained.
+        self.keep = self._retained(data, weights, present)
+        if clean:
+            self._x = [be.finite(parts) for parts in self._x]
+            self._y, weights = be.finite((self._y, weights))
+        self._signed_weights = None if weights is None else self.masked(weights)
+        #: (..., 1, n), 0 on removed rows, or None if all retained rows have weight 1.
+        self.weights = None if weights is None else be.xp.abs(self._signed_weights)
+
+    @property
+    def two_part(self) -> bool:
+        return self._data.has_low_parts(self.be, self.model.dtype)
+
+    def _parts(self, operand: Operand) -> Parts:
+        high, low = operand.parts(self.be, self.model.dtype)
+        return high.mT, None if low is None else low.mT
+
+    def _retained(self, data: Data, weights: Array | None, keep: Array | None) -> Array | None:
+        xp = self.be.xp
+        gaps = [operand.missing.mT for operand in data.operands if operand.missing is not None]
+        if self.model.omit:
+            values = [parts[0] for parts in (*self._x, self._y, (weights,)) if parts is not None]
+            gaps += [xp.isnan(block) for block in values if block is not None]
+        if weights is not None:
+            gaps.append(weights == 0)
+        for gap in gaps:
+            present = ~(gap if gap.shape[-2] == 1 else xp.any(gap, axis=-2, keepdims=True))
+            keep = present if keep is None else keep & present
+        return keep
+
+    def reduce(self, function: Callable[["Piece"], Tree], combine: Combine = "sum") -> Tree:
+        """A piece may be all the rows."""
+        return function(self)
+
+    # What differs between layouts
+
+    def spread(self, values: Array) -> Array:
+        """Each fit's values on its rows."""
+        return values[..., None]
+
+    def sum(self, values: Array) -> Array:
+        return self.be.sum(values)
+
+    def count(self, mask: Array | None) -> Array:
+        """The number of rows under `mask`, or of all rows."""
+        if mask is None:
+            return self.be.full((1,) * (self._x[0][0].ndim - 2), self.n, self.be.default_int)
+        return self.be.count(mask[..., 0, :])
+
+    def max(self, values: Array) -> Array:
+        return self.be.xp.max(values, axis=-1)
+
+    def dot(self, a: Array, b: Array) -> Array:
+        """The sum of the products of two single columns."""
+        return self.be.dot(a[..., 0, :], b[..., 0, :])
+
+    def cross(self, a: Array, b: Array) -> Array:
+        """Sums (..., i, j) of the products of columns."""
+        return self.be.cross(a, b)
+
+    def combine(self, matrix: Array, columns: Array) -> Array:
+        """The j combinations of k columns that each fit's matrix (..., k, j) gives."""
+        return self.be.combine(matrix, columns)
+
+    def earlier(self, values: Array, most: int) -> Callable[[Any], Array]:
+        """A function from a lag of up to `most` to the values that many rows earlier, or 0."""
+        padded = self.be.pad(values, most, -1, before=True)
+        return lambda lag: self.be.window(padded, most - lag, self.n, -1)
+
+    def cluster_totals(self, values: Array, codes: Array, count: int, combine: Combine = "sum") -> Array:
+        """On each row, the sum or maximum over that fit's rows with the same code (..., n)."""
+        be, xp = self.be, self.be.xp
+        segments = be.segment_sum if combine == "sum" else be.segment_max
+        if all(size == 1 for size in codes.shape[:-1]):
+            codes = xp.reshape(codes, (-1,))
+            return be.take(segments(values, codes, count), codes, -1)
+        batch = joint_shape(values.shape[:-2], codes.shape[:-1])
+        fits, columns = math.prod(batch), values.shape[-2]
+        codes = xp.reshape(codes + count * xp.reshape(be.arange(fits), (*batch, 1)), (-1,))
+        values = xp.moveaxis(xp.broadcast_to(values, (*batch, columns, self.n)), -2, 0)
+        totals = segments(xp.reshape(values, (columns, -1)), codes, fits * count)
+        return xp.moveaxis(xp.reshape(be.take(totals, codes, -1), values.shape), 0, -2)
+
+    def count_clusters(self, codes: Array, count: int) -> Array:
+        """The number of codes with retained rows."""
+        assert self.keep is not None
+        # With retained rows numbered in order, one row of a cluster has its largest number.
+        numbers = self.be.xp.where(self.keep, self.be.arange(self.n), -1)
+        last = self.cluster_totals(numbers, codes, count, "max")
+        return self.count(self.keep & (numbers == last))
+
+    def _shifted(self, parts: Parts, origin: Array | None) -> Shifted:
+        high, low = parts
+        if low is None:
+            return high, origin
+        return (high if origin is None else high - self.spread(origin)) + low, None
+
+    def _gram(self, blocks: list[Shifted], ones: bool) -> Array:
+        return self.be.gram(blocks, ones)
+
+    # Columns
+
+    def masked(self, values: Array, filler: float = 0.0) -> Array:
+        return values if self.keep is None else self.be.xp.where(self.keep, values, filler)
+
+    def weighted(self, values: Array) -> Array:
+        return values if self.weights is None else values * self.weights
+
+    def row_weights(self) -> Array:
+        """The weights as an array, even if they are all 0 or 1."""
+        if self.weights is not None:
+            return self.weights
+        if self.keep is not None:
+            return self.be.cast(self.keep, self.model.dtype)
+        return self.be.full((*[1] * (self._x[0][0].ndim - 1), self.n), 1, self.model.dtype)
+
+    def x_values(self) -> list[Array]:
+        return [high for high, _ in self._x]
+
+    def plain(self) -> Data:
+        """These rows in the working precision, with their gaps as zero weights."""
+        assert self._y is not None
+
+        def operand(parts: list[Parts]) -> Operand:
+            lows = [self.be.xp.zeros_like(high) if low is None else low for high, low in parts]
+            halves = ([high for high, _ in parts], lows)
+            return Operand(*(self.be.stack([(v, None) for v in half], False).mT for half in halves))
+
+        return Data((operand(self._x),), operand([self._y]), Operand(self.row_weights().mT))
+
+    def _x_blocks(self, origin: Array | None) -> list[Shifted]:
+        blocks, start = [], 0
+        for parts in self._x:
+            stop = start + parts[0].shape[-2]
+            blocks.append(self._shifted(parts, None if origin is None else origin[..., start:stop]))
+            start = stop
+        return blocks
+
+    def _y_block(self, origin: Array | None) -> Shifted:
+        assert self._y is not None
+        return self._shifted(self._y, None if origin is None else origin[..., None])
+
+    def all_x(self, origin: Array | None) -> Array:
+        """[1, X - origin] on all rows, removed ones too."""
+        return self.be.stack(self._x_blocks(origin), self.model.intercept)
+
+    def all_y(self, origin: Array | None) -> Array:
+        return self.be.stack([self._y_block(origin)], False)
+
+    def x(self, origin: Array | None) -> Array:
+        """[1, X - origin], with zeros on removed rows."""
+        return self.masked(self.all_x(origin))
+
+    def y(self, origin: Array | None) -> Array:
+        return self.masked(self.all_y(origin))
+
+    def residuals(self, x: Array, design: Design, response: Response) -> Array:
+        """The residuals in the response's unit, given the columns `x(design.origin)`."""
+        fitted = self.combine(shifted_params(self.be, design, response)[..., None], x)
+        residuals = (self.y(response.origin) - fitted) / self.spread(response.unit[..., None])
+        return self.be.only(self.spread(response.answered[..., None]), residuals)
+
+    # Sums for the fast pass
+
+    def _shares_x(self) -> bool:
+        """Whether fits with one X differ in their gaps or weights."""
+        if self.keep is None or self.model.k > WIDEST_PRODUCT_TABLE:
+            return False
+        batch = joint_shape(*(high.shape[:-2] for high, _ in self._x))
+        return batch != joint_shape(batch, self.keep.shape[:-2])
+
+    def origins(self, shared: bool = True) -> Origins:
+        """A row to subtract before squaring. Any will do: the check measures what it costs.
+
+        If `shared`, fits with one X get one origin for it, which some may not have retained.
+        """
+        be, xp = self.be, self.be.xp
+        if not self.model.intercept:
+            return Origins()
+        if self.keep is None:
+            return Origins(be.join([x[..., self.n // 2] for x in self.x_values()]), self.y_origin())
+        if not (shared and self._shares_x()):
+            return self.origins_at(self._heaviest_row())
+        batch = joint_shape(*(x.shape[:-2] for x in self.x_values()))
+        axes = tuple(axis for axis, size in enumerate(batch) if size == 1)
+        off_centre = xp.abs(be.arange(self.n) - self.n // 2)
+        cost = xp.where(xp.any(self.keep, axis=axes, keepdims=True), off_centre, self.n)
+        row = xp.argmin(cost, axis=-1, keepdims=True)
+        return Origins(be.join([self._pick(x, row) for x in self.x_values()]), self.y_origin())
+
+    def y_origin(self) -> Array | None:
+        if self._y is None or not self.model.intercept:
+            return None
+        if self.keep is None:
+            return self.be.copy(self._y[0][..., 0, self.n // 2])
+        return self._pick(self._y[0], self._heaviest_row())[..., 0]
+
+    def origins_at(self, row: Array) -> Origins:
+        """The values of each fit's `row` (..., 1, 1)."""
+        if not self.model.intercept:
+            return Origins()
+        level = None if self._y is None else self._pick(self._y[0], row)[..., 0]
+        return Origins(self.be.join([self._pick(x, row) for x in self.x_values()]), level)
+
+    def _heaviest_row(self) -> Array:
+        merit = self.be.sortable(self.keep) if self.weights is None else self.weights
+        return self.be.xp.argmax(merit, axis=-1, keepdims=True)
+
+    def _pick(self, values: Array, row: Array) -> Array:
+        picked = self.be.xp.take_along_axis(values, row, axis=-1)[..., 0]
+        # A fit may have no retained row in this piece.
+        return self.be.constant(self.be.xp.where(self.be.xp.isfinite(picked), picked, 0.0))
+
+    def log_weights(self) -> Array | None:
+        if self.weights is None:
+            return None
+        return self.be.xp.log(self.masked(self.weights, 1.0))
+
+    def negative_weights(self) -> Array | None:
+        return None if self._signed_weights is None else self._signed_weights < 0
+
+    def counts(self) -> Counts:
+        logs = self.log_weights()
+        if logs is None:
+            return Counts(self.count(self.keep))
+        negative = self.count(self.negative_weights())
+        return Counts(self.count(self.keep), self.sum(logs)[..., 0], negative)
+
+    def _blocks(self, origins: Origins) -> list[Shifted]:
+        return self._x_blocks(origins.x) + ([] if self._y is None else [self._y_block(origins.y)])
+
+    def xy(self, origins: Origins) -> Array:
+        """[1, X - origin, y - origin], with zeros on removed rows."""
+        return self.masked(self.be.stack(self._blocks(origins), self.model.intercept))
+
+    def whitened(self, values: Array) -> Array:
+        return values if self.weights is None else values * self.be.sqrt(self.weights)
+
+    def moments(self, origins: Origins) -> Moments:
+        if self._shares_x():
+            response = Moments(None, None, None) if self._y is None else self.response_moments(origins)
+            return response._replace(xx=self._shared_gram(origins.x))
+        if self.keep is not None:
+            gram = self._gram([(self.whitened(self.xy(origins)), None)], False)
+        else:
+            gram = self._gram(self._blocks(origins), self.model.intercept)
+        return Moments(gram, None, None) if self._y is None else Moments.from_gram(gram)
+
+    def response_moments(self, origins: Origins) -> Moments:
+        """The moments that involve y, without a copy of a shared X for each fit."""
+        xp, x, y = self.be.xp, self.all_x(origins.x), self.y(origins.y)
+        if self.keep is not None:
+            x = xp.where(xp.isfinite(x), x, 0.0)
+        weighted = self.weighted(y)
+        return Moments(None, self.cross(x, weighted)[..., 0], self.dot(weighted, y))
+
+    def _shared_gram(self, origin: Array | None) -> Array:
+        """All Gram matrices of one X, as one product of its pairs of columns with the weights."""
+        be, xp, k, x = self.be, self.be.xp, self.model.k, self.all_x(origin)
+        table = xp.reshape(x[..., None, :] * x[..., None, :, :], (*x.shape[:-2], k * k, self.n))
+        usable = xp.all(xp.isfinite(table), axis=-2, keepdims=True)
+        table = xp.concat([xp.where(usable, table, 0.0), be.cast(~usable, x.dtype)], axis=-2)
+        sums = self.cross(table, self.row_weights())[..., 0]
+        # A fit that retains an unusable row is left to the careful pass.
+        gram = xp.where(sums[..., -1:] > 0, math.inf, sums[..., :-1])
+        return xp.reshape(gram, (*gram.shape[:-1], k, k))

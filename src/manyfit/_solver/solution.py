@@ -1,0 +1,101 @@
+"""What the solver returns. Every array has all batch axes, of size 1 where fits share it.
+
+With A = [1, X - origin], the columns of Z = A @ basis are orthonormal under the weights. Nothing
+here is a square in the data's units, so nothing overflows before a statistic does. The response's
+arrays do not depend on the design's origin, so a shared design can be replaced by a better one.
+"""
+
+from typing import NamedTuple
+
+from manyfit._backends import Backend
+from manyfit._status import VOID
+from manyfit._tree import Array
+
+
+class Design(NamedTuple):
+    #: (..., p); None without an intercept.
+    origin: Array | None
+    #: (..., k, k), upper triangular. An aliased column holds its dependence on earlier ones,
+    #: scaled so that rounding noise in the training rows has a norm of at most 1.
+    basis: Array
+    #: (..., k)
+    aliased: Array
+
+    def live_basis(self, be: Backend) -> Array:
+        if not be.may_hold(self.aliased):
+            return self.basis
+        return be.xp.where(self.aliased[..., None, :], 0.0, self.basis)
+
+
+class Response(NamedTuple):
+    #: What was subtracted from y; None without an intercept.
+    origin: Array | None
+    #: The norm of y - origin, or 1 if that is 0. It is a constant to derivatives.
+    unit: Array
+    #: (..., k), 0 where aliased.
+    params: Array
+    #: (..., k), the coordinates of (y - origin) / unit in Z.
+    effects: Array
+    #: RSS / unit²
+    unexplained: Array
+    status: Array
+
+    @property
+    def answered(self) -> Array:
+        return self.status & VOID == 0
+
+
+class Tally(NamedTuple):
+    nobs: Array
+    #: The sum of the logarithms of the weights; None without weights.
+    log_weights: Array | None
+
+
+class Sandwich(NamedTuple):
+    #: (..., k, k), the robust covariance of `effects`.
+    meat: Array
+    #: The number of clusters with rows; None for other covariances.
+    clusters: Array | None
+
+
+class Absorbed(NamedTuple):
+    """What remains of covariates whose coefficients are not reported."""
+
+    #: The rank of the intercept and the covariates, and of the covariates beyond the intercept.
+    rank: Array
+    slopes: Array
+    deficient: Array
+    #: The square root of the sum of squares that the covariates explain.
+    explained: Array
+
+
+class Solution(NamedTuple):
+    design: Design
+    response: Response
+    tally: Tally
+    sandwich: Sandwich | None = None
+    absorbed: Absorbed | None = None
+
+    @property
+    def intercept(self) -> bool:
+        return self.design.origin is not None
+
+    @property
+    def ndim(self) -> int:
+        return self.response.status.ndim
+
+
+def unshift(be: Backend, origin: Array | None, shifted: Array, level: Array | float = 0) -> Array:
+    """Coefficients (..., k) of [1, X], from those of [1, X - origin] for y - level."""
+    if origin is None:
+        return shifted
+    intercept = (level - be.dot(shifted[..., 1:], origin)) + shifted[..., 0]
+    return be.with_first(shifted, intercept)
+
+
+def shifted_params(be: Backend, design: Design, response: Response) -> Array:
+    """The coefficients of [1, X - origin] for y - origin."""
+    if design.origin is None:
+        return response.params
+    level = response.unit * be.dot(design.basis[..., 0, :], response.effects)
+    return be.with_first(response.params, level)

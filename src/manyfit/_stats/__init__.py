@@ -1,0 +1,1 @@
+"""Statistics from a solution, and the distributions that they need."""

@@ -1,0 +1,48 @@
+"""What all hypothesis tests share."""
+
+import math
+from typing import NamedTuple
+
+from manyfit._backends import Backend
+from manyfit._solver.factor import factorise
+from manyfit._solver.precision import precision
+from manyfit._stats.fisher import chi2_log_tail, f_log_tail
+from manyfit._stats.student import t_log_tail
+from manyfit._tree import Array
+
+# The working arrays of the F tail, in elements per value.
+F_TAIL_SIZE = 128
+
+
+class Test(NamedTuple):
+    statistic: Array
+    df_num: Array
+    #: None for a chi-square test.
+    df_den: Array | None
+    estimate: Array | None = None
+    stderr: Array | None = None
+
+
+def log_pvalue(be: Backend, distribution: str, test: Test) -> Array:
+    def tail(statistic: Array, *counts: Array | None) -> Array:
+        dfs = [be.cast(be.xp.maximum(be.collapse(n), 1), statistic.dtype) for n in counts if n is not None]
+        if distribution == "t":
+            return t_log_tail(be, statistic, dfs[1])
+        return (f_log_tail if distribution == "F" else chi2_log_tail)(be, statistic, *dfs)
+
+    size = 8 if distribution == "t" else F_TAIL_SIZE
+    return be.map_statistic(tail, test[:3], test.statistic.ndim, size)
+
+
+def wald(be: Backend, estimates: Array, covariance: Array) -> tuple[Array, Array]:
+    """estimatesᵀ covariance⁻¹ estimates, and whether the covariance is singular."""
+    xp, diagonal = be.xp, be.constant(be.diagonal(covariance))
+    floor = diagonal * precision(xp, diagonal.dtype).eps ** 0.75
+    # A perfect fit leaves no variance at all, and rejects whatever is not exactly true.
+    perfect = be.all(diagonal == 0)
+    covariance = xp.where(perfect[..., None, None], be.eye(diagonal.shape[-1], floor.dtype), covariance)
+    basis, live = factorise(be, covariance, floor)
+    standard = be.matvec(basis.mT, estimates)
+    statistic = be.dot(standard, standard)
+    singular = ~be.all(live) | (perfect & (statistic == 0))
+    return xp.where(perfect, math.inf, statistic), singular

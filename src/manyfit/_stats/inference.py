@@ -1,0 +1,309 @@
+"""Every statistic of a fit, from its solution. docs/statistics.md has the formulas.
+
+Values are kept finite throughout, and NaN goes in last, so that no derivative meets one.
+"""
+
+import functools
+import math
+from typing import Any
+
+from manyfit._backends import Backend
+from manyfit._solver.factor import invert_triangle
+from manyfit._solver.fast import flag
+from manyfit._solver.solution import Solution, unshift
+from manyfit._stats.hypothesis import Test, log_pvalue, wald
+from manyfit._stats.student import normal_critical, t_critical, t_log_tail
+from manyfit._status import CONSTANT_Y, FULL_LEVERAGE, PUBLIC, RANK_DEFICIENT, TOO_FEW_ROWS, VOID
+from manyfit._tree import Array
+
+
+class Statistics:
+    """One reading of a solution. With `last`, per-term statistics are those of the last column."""
+
+    def __init__(self, be: Backend, solution: Solution, last: bool = False) -> None:
+        self.be, self.xp, self.solution = be, be.xp, solution
+        design, response, _, sandwich, _ = solution
+        self.response, self.dtype = response, response.unit.dtype
+        self.first = int(solution.intercept)
+        self.design, self.coefficients = design, response.params
+        self.meat = None if sandwich is None else sandwich.meat
+        if last:
+            # The basis is triangular, so its last row involves no other column.
+            self.design = type(design)(None, design.basis[..., -1:, -1:], design.aliased[..., -1:])
+            self.coefficients = response.params[..., -1:]
+            self.meat = None if sandwich is None else sandwich.meat[..., -1:, -1:]
+
+    # Where there is an answer
+
+    def unless(self, values: Array, *gaps: Array) -> Array:
+        """`values`, with NaN under any of `gaps`."""
+        present = [gap for gap in gaps if self.be.may_hold(gap)]
+        if not present:
+            return values
+        return self.xp.where(functools.reduce(self.xp.logical_or, present), math.nan, values)
+
+    def flagged(self, bits: int = 0) -> Array:
+        return self.response.status & (VOID | bits) != 0
+
+    def no_inference(self, bits: int = 0) -> tuple[Array, Array]:
+        return self.flagged(FULL_LEVERAGE | bits), self._df_inference <= 0
+
+    def _per_term(self, values: Array, *gaps: Array) -> Array:
+        return self.unless(values, self.design.aliased, *(gap[..., None] for gap in gaps))
+
+    # Counts
+
+    @functools.cached_property
+    def _rank(self) -> Array:
+        rank, absorbed = self.be.count(~self.solution.design.aliased), self.solution.absorbed
+        return rank if absorbed is None else rank + absorbed.rank
+
+    @functools.cached_property
+    def df_model(self) -> Array:
+        absorbed = self.solution.absorbed
+        return self._rank - (self.first if absorbed is None else absorbed.rank - absorbed.slopes)
+
+    @functools.cached_property
+    def _df_resid(self) -> Array:
+        return self.solution.tally.nobs - self._rank
+
+    @functools.cached_property
+    def _df_inference(self) -> Array:
+        sandwich = self.solution.sandwich
+        if sandwich is None or sandwich.clusters is None:
+            return self._df_resid
+        return self.xp.where(self._df_resid > 0, sandwich.clusters - 1, 0)
+
+    def positive(self, count: Array) -> Array:
+        """A count as a float that can be divided by."""
+        return self.be.cast(self.xp.maximum(count, 1), self.dtype)
+
+    @property
+    def _tail_df(self) -> Array:
+        return self.positive(self.be.collapse(self._df_inference))
+
+    def _answered_count(self, count: Array) -> Array:
+        return self.xp.where(self.flagged(), 0, count)
+
+    def nobs(self) -> Array:
+        return self.be.copy(self.solution.tally.nobs)
+
+    def rank(self) -> Array:
+        return self._answered_count(self._rank)
+
+    def df_resid(self) -> Array:
+        return self._answered_count(self._df_resid)
+
+    def df_inference(self) -> Array:
+        return self._answered_count(self._df_inference)
+
+    def aliased(self) -> Array:
+        return self.design.aliased & ~self.flagged()[..., None]
+
+    def status(self) -> Array:
+        be, stored, absorbed = self.be, self.response.status, self.solution.absorbed
+        deficient = ~be.all(~self.solution.design.aliased)
+        if absorbed is not None:
+            deficient = deficient | absorbed.deficient
+        derived = flag(be, deficient, RANK_DEFICIENT) | flag(be, self._df_inference <= 0, TOO_FEW_ROWS)
+        status = self.xp.where(self.flagged(), stored & VOID, stored & PUBLIC | derived)
+        return be.cast(status, self.xp.int32)
+
+    def ok(self) -> Array:
+        return self.status() == 0
+
+    # Sums of squares, in the square of the response's unit
+
+    @functools.cached_property
+    def unexplained(self) -> Array:
+        saturated, values = self._df_resid <= 0, self.response.unexplained
+        return self.xp.where(saturated, 0.0, values) if self.be.may_hold(saturated) else values
+
+    @functools.cached_property
+    def _explained(self) -> Array:
+        effects, absorbed = self.response.effects[..., self.first :], self.solution.absorbed
+        own = self.be.dot(effects, effects)
+        return own if absorbed is None else own + (absorbed.explained / self.response.unit) ** 2
+
+    @functools.cached_property
+    def variance(self) -> Array:
+        return self.response.unexplained / self.positive(self._df_resid)
+
+    def _in_units(self, squares: Array) -> Array:
+        return self.unless(squares * self.response.unit * self.response.unit, self.flagged())
+
+    def _share(self, part: Array, rest: Array) -> Array:
+        total = part + rest
+        return part / self.be.only(total > 0, total, 1)
+
+    def rss(self) -> Array:
+        return self._in_units(self.unexplained)
+
+    def tss(self) -> Array:
+        return self._in_units(self.unexplained + self._explained)
+
+    def anova_ss(self) -> Array:
+        effects = self.response.effects * self.response.unit[..., None]
+        return self._per_term(effects * effects, self.flagged())[..., self.first :]
+
+    def rse(self) -> Array:
+        values = self.be.sqrt(self.variance) * self.response.unit
+        return self.unless(values, self.flagged(), self._df_resid <= 0)
+
+    def r2(self) -> Array:
+        return self.unless(self._share(self._explained, self.unexplained), self.flagged(CONSTANT_Y))
+
+    def r2_adj(self) -> Array:
+        ratio = self.positive(self._df_resid + self.df_model) / self.positive(self._df_resid)
+        values = 1 - self._share(self.unexplained, self._explained) * ratio
+        return self.unless(values, self.flagged(CONSTANT_Y), self._df_resid <= 0)
+
+    def _correlation(self) -> tuple[Array, tuple[Array, ...]]:
+        xp, effect = self.xp, self.response.effects[..., -1]
+        total = effect * effect + self.unexplained
+        r = effect / xp.sqrt(self.be.only(total > 0, total, 1))
+        r = xp.where(r > 1, 1.0, xp.where(r < -1, -1.0, r))
+        return r, (self.flagged(CONSTANT_Y), self.design.aliased[..., -1], total == 0)
+
+    def r(self) -> Array:
+        r, gaps = self._correlation()
+        return self.unless(r, *gaps)
+
+    def r_conf_int(self, tail: Array) -> Array:
+        xp, (r, gaps) = self.xp, self._correlation()
+        # Fisher's z, by the addition formula for tanh, which is finite at r = ±1.
+        half = xp.tanh(normal_critical(self.be, tail) / xp.sqrt(self.positive(self._df_resid - 1)))
+        half = xp.where(self._df_resid > 1, half, 0.0)
+        ends = [xp.where(self._df_resid > 1, (r + s * half) / (1 + s * half * r), s) for s in (-1.0, 1.0)]
+        return xp.stack([self.unless(end, *gaps, self._df_resid <= 0) for end in ends], axis=-1)
+
+    def _deviance(self) -> Array:
+        be, (nobs, log_weights) = self.be, self.solution.tally
+        n = self.positive(nobs)
+        log_variance = be.log(self.unexplained / n) + 2 * self.xp.log(self.response.unit)
+        finite = self.xp.where(self.unexplained > 0, log_variance, 0.0)
+        deviance = n * (finite + 1 + math.log(2 * math.pi))
+        deviance = self.xp.where(self.unexplained > 0, deviance, -math.inf)
+        return deviance if log_weights is None else deviance - log_weights
+
+    def loglik(self) -> Array:
+        return self.unless(self._deviance() / -2, self.flagged())
+
+    def aic(self) -> Array:
+        return self.unless(self._deviance() + 2 * self.positive(self._rank + 1), self.flagged())
+
+    def bic(self) -> Array:
+        cost = self.xp.log(self.positive(self.solution.tally.nobs)) * self.positive(self._rank + 1)
+        return self.unless(self._deviance() + cost, self.flagged())
+
+    # Coefficients
+
+    def params(self) -> Array:
+        values = self._per_term(self.coefficients, self.flagged())
+        return self.be.copy(values) if values is self.coefficients else values
+
+    def intercept(self) -> Array:
+        if self.first:
+            return self.unless(self.be.copy(self.coefficients[..., 0]), self.flagged())
+        return self.unless(self.xp.zeros_like(self.response.unexplained), self.flagged())
+
+    def spread(self, rows: Array) -> Array:
+        """The standard deviations, over the response's unit, of `rows` (..., m, k) @ effects."""
+        be = self.be
+        if self.meat is None:
+            return be.sqrt(be.dot(rows, rows)) * be.sqrt(self.variance)[..., None]
+        return be.sqrt(self.xp.maximum(be.dot(be.matmul(rows, self.meat), rows), 0.0))
+
+    def covariance(self, rows: Array) -> Array:
+        if self.meat is None:
+            return self.be.matmul(rows, rows.mT) * self.variance[..., None, None]
+        return self.be.matmul(self.be.matmul(rows, self.meat), rows.mT)
+
+    def _scaled_rows(self, unshifted: bool = True) -> tuple[Array, Array]:
+        """The basis's rows over their diagonal entries, which makes them safe to square."""
+        be, design = self.be, self.design
+        scale = be.constant(be.diagonal(design.basis))
+        scale = be.only(scale != 0, scale, 1)
+        rows = design.live_basis(be) / scale[..., None]
+        if unshifted and design.origin is not None:
+            origin = design.origin * (scale[..., 1:] / scale[..., :1])
+            rows = unshift(be, origin[..., None, :], rows.mT).mT
+        return rows, scale
+
+    @functools.cached_property
+    def _stderr(self) -> Array:
+        rows, scale = self._scaled_rows()
+        return self.spread(rows) * (scale * self.response.unit[..., None])
+
+    def stderr(self) -> Array:
+        return self._per_term(self._stderr, *self.no_inference())
+
+    def cov(self) -> Array:
+        rows, scale = self._scaled_rows()
+        scale, aliased = scale * self.response.unit[..., None], self.design.aliased
+        values = self.covariance(rows)
+        values = (values + values.mT) / 2 * (scale[..., None] * scale[..., None, :])
+        gaps = (gap[..., None, None] for gap in self.no_inference())
+        return self.unless(values, aliased[..., None], aliased[..., None, :], *gaps)
+
+    def tvalue(self) -> Array:
+        t = self.be.divide(self.coefficients, self._stderr)
+        return self._per_term(t, *self.no_inference(CONSTANT_Y))
+
+    def log_pvalue(self) -> Array:
+        return t_log_tail(self.be, self.tvalue(), self._tail_df[..., None])
+
+    def pvalue(self) -> Array:
+        return exp_of(self.be, self.log_pvalue())
+
+    def critical(self, tail: Array) -> Array:
+        return t_critical(self.be, tail, self._tail_df)
+
+    def conf_int(self, tail: Array) -> Array:
+        half, gaps = self.critical(tail)[..., None] * self._stderr, self.no_inference()
+        ends = (self.coefficients - half, self.coefficients + half)
+        return self.xp.stack([self._per_term(end, *gaps) for end in ends], axis=-1)
+
+    def vif(self) -> Array:
+        be, xp, first = self.be, self.xp, self.first
+        rows = self._scaled_rows(unshifted=False)[0][..., first:, first:]
+        if not rows.shape[-1]:
+            return self.coefficients[..., :0]
+        rows = xp.where((rows == 0) & be.eye(rows.shape[-1], xp.bool), 1.0, rows)
+        columns = invert_triangle(be, rows).mT
+        values = be.dot(rows, rows) * be.dot(columns, columns)
+        return self.unless(values, self.design.aliased[..., first:], self.flagged()[..., None])
+
+    # Tests
+
+    def test_result(self, statistic: Array, df_num: Array, *gaps: Array, **more: Any) -> Test:
+        statistic = self.unless(statistic, *self.no_inference(CONSTANT_Y), *gaps)
+        return Test(statistic, df_num, self.df_inference(), **more)
+
+    def _overall(self) -> Test:
+        be, first, df = self.be, self.first, self.df_model
+        if self.meat is None or self.meat.shape[-1] == first:
+            statistic = be.divide(self._explained / self.positive(df), self.variance)
+            return self.test_result(statistic, df, df == 0)
+        # All slopes are 0 just when all their effects are.
+        unused = self.design.aliased[..., first:, None] & be.eye(self.meat.shape[-1] - first, self.xp.bool)
+        meat = self.xp.where(unused, 1.0, self.meat[..., first:, first:])
+        statistic, singular = wald(be, self.response.effects[..., first:], meat)
+        return self.test_result(statistic / self.positive(df), df, df == 0, singular)
+
+    def f(self) -> Array:
+        return self._overall().statistic
+
+    def f_pvalue(self) -> Array:
+        one_slope = self.solution.absorbed is None and self.coefficients.shape[-1] == self.first + 1
+        if one_slope:
+            return Statistics(self.be, self.solution, last=True).pvalue()[..., 0]
+        return exp_of(self.be, log_pvalue(self.be, "F", self._overall()))
+
+
+def exp_of(be: Backend, logs: Array) -> Array:
+    """`exp`, with derivative 0 at NaN."""
+    gap = be.xp.isnan(logs)
+    if not be.may_hold(gap):
+        return be.xp.exp(logs)
+    return be.xp.where(gap, math.nan, be.xp.exp(be.xp.where(gap, 0.0, logs)))

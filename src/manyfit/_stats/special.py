@@ -1,0 +1,71 @@
+"""Special functions that the array API standard lacks. None branches on values."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from manyfit._backends import Backend
+from manyfit._solver.precision import precision
+from manyfit._tree import Array
+
+# erfcx(z) (1 + 2z) is close to a polynomial in (z - POLE) / (z + POLE) for all z >= 0.
+POLE = 3.75
+# Stirling's series: B(2j) / (2j (2j - 1)).
+STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360)
+STIRLING_FROM = 12
+
+
+def polynomial(coefficients: Sequence[float], x: Array) -> Array:
+    """Σ coefficients[i] xⁱ."""
+    total = coefficients[-1] * x
+    for coefficient in coefficients[-2:0:-1]:
+        total += coefficient
+        total *= x
+    return total + coefficients[0]
+
+
+def is_single(be: Backend, values: Array) -> bool:
+    return values.dtype == be.xp.float32
+
+
+@functools.cache
+def _erfcx_coefficients(degree: int) -> list[float]:
+    def scaled(q: float) -> float:
+        z = POLE * (1 + q) / (1 - q)
+        if z < 2:
+            return math.exp(z * z) * math.erfc(z) * (1 + 2 * z)
+        fraction = z
+        for level in range(200, 0, -1):
+            fraction = z + level / 2 / fraction
+        return (1 + 2 * z) / fraction / math.sqrt(math.pi)
+
+    series = np.polynomial.chebyshev.chebinterpolate(np.vectorize(scaled), degree)
+    return np.polynomial.chebyshev.cheb2poly(series).tolist()
+
+
+def erfcx(be: Backend, z: Array) -> Array:
+    """exp(z²) erfc(z) for z >= 0."""
+    coefficients = _erfcx_coefficients(10 if is_single(be, z) else 20)
+    return polynomial(coefficients, (z - POLE) / (z + POLE)) / (1 + 2 * z)
+
+
+def exp_remainder(be: Backend, u: Array) -> Array:
+    """exp(u) - 1 - u, to full relative precision."""
+    xp = be.xp
+    small = xp.abs(u) < (math.factorial(8) / 2 * precision(xp, u.dtype).eps) ** (1 / 6)
+    near = xp.where(small, u, 0.0)
+    series = near * near * polynomial([1 / math.factorial(i) for i in range(2, 8)], near)
+    return xp.where(small, series, xp.expm1(u) - u)
+
+
+def stirling_error(be: Backend, a: Array) -> Array:
+    """log Γ(a) - (a - ½) log a + a - ½ log 2π, for a >= ½."""
+    xp, steps = be.xp, be.cast(be.arange(STIRLING_FROM), a.dtype)
+    low = a < STIRLING_FROM
+    # Each step from a to a + 1 lowers the error by a known amount.
+    rungs = xp.where(low, a, 1.0)[..., None] + steps
+    climb = be.sum((rungs + 0.5) * xp.log1p(1 / rungs) - 1)
+    inverse = 1 / xp.where(low, a + STIRLING_FROM, a)
+    return inverse * polynomial(STIRLING, inverse * inverse) + xp.where(low, climb, 0.0)

@@ -1,0 +1,41 @@
+"""What can be wrong with one fit."""
+
+import enum
+
+
+class Status(enum.IntFlag):
+    """The bits of a result's `status`. A fit with none of them is `ok`.
+
+    >>> import manyfit as mf
+    >>> mf.Status(int(mf.line([1, 1, 1], [1, 2, 4]).status))
+    <Status.RANK_DEFICIENT: 4>
+    """
+
+    NONFINITE = 1
+    """An infinity, or a NaN that was not omitted. Everything is NaN."""
+    INVALID = 2
+    """A negative weight or `alpha`, or a code out of range. Everything is NaN."""
+    RANK_DEFICIENT = 4
+    """A column depends on earlier ones. Its statistics are NaN."""
+    TOO_FEW_ROWS = 8
+    """No degrees of freedom are left, or there are fewer rows than `min_obs`."""
+    CONSTANT_Y = 16
+    """All retained y are equal. R², r, F, t and p are NaN."""
+    FULL_LEVERAGE = 32
+    """HC2 or HC3 met a row of leverage 1. Inference is NaN."""
+
+
+# Plain integers, which take the dtype of the array they meet.
+NONFINITE = Status.NONFINITE.value
+INVALID = Status.INVALID.value
+RANK_DEFICIENT = Status.RANK_DEFICIENT.value
+TOO_FEW_ROWS = Status.TOO_FEW_ROWS.value
+CONSTANT_Y = Status.CONSTANT_Y.value
+FULL_LEVERAGE = Status.FULL_LEVERAGE.value
+
+# The solver stores TOO_FEW_ROWS only for a fit with no answer at all.
+VOID = NONFINITE | INVALID | TOO_FEW_ROWS
+PUBLIC = 63
+# The fast pass hands fits on with two more bits, which users never see.
+NEEDS_RESIDUALS = 64
+NEEDS_CARE = 128

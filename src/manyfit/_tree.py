@@ -1,0 +1,41 @@
+"""Nested tuples of arrays, with None for a part that is absent."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias, TypeVar
+
+Array: TypeAlias = Any
+DType: TypeAlias = Any
+Shape: TypeAlias = tuple[int, ...]
+Tree = TypeVar("Tree")
+
+
+def tree_map(function: Callable[..., Array], tree: Tree, *others: Any) -> Tree:
+    """Apply `function` to each array of `tree` and its counterparts in `others`."""
+    if tree is None:
+        return tree
+    if not isinstance(tree, tuple):
+        return function(tree, *others)
+    parts = [tree_map(function, *group) for group in zip(tree, *others, strict=True)]
+    return getattr(tree, "_make", tuple)(parts)  # type: ignore[return-value]
+
+
+def leaves(tree: Any) -> Iterator[Array]:
+    """The arrays of `tree`, in order."""
+    if isinstance(tree, tuple):
+        for part in tree:
+            yield from leaves(part)
+    elif tree is not None:
+        yield tree
+
+
+def joint_shape(*shapes: Shape) -> Shape:
+    """Broadcast shapes of equal length that are known to be compatible."""
+    first = shapes[0]
+    if shapes.count(first) == len(shapes):
+        return first
+    return tuple(next((n for n in sizes if n != 1), 1) for sizes in zip(*shapes, strict=True))
+
+
+def batch_shape(tree: Any, ndim: int) -> Shape:
+    """The broadcast shape of the first `ndim` axes of all arrays."""
+    return joint_shape(*(leaf.shape[:ndim] for leaf in leaves(tree))) if ndim else ()

@@ -1,0 +1,70 @@
+"""Ridge against scikit-learn and against refitting."""
+
+import numpy as np
+import pytest
+from helpers import close, host, realistic, same_fit, tolerance
+
+import manyfit as mf
+from manyfit import Status
+
+linear_model = pytest.importorskip("sklearn.linear_model")
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(("n", "p"), [(30, 4), (12, 40)])
+def test_several_outputs_and_penalties(xp, dtype, rng, n, p):
+    X, y = realistic(rng, (), n, p, dtype)
+    Y, alphas = (y + rng.normal(size=(2, n))).astype(dtype), np.array([0.01, 1, 300], dtype)
+    fit, rtol = xp.ridge(X, Y, alphas[:, None]), 10 * tolerance(dtype)
+    X, Y = X.astype(float), Y.astype(float)
+    errors = linear_model.RidgeCV(alphas.astype(float), store_cv_results=True, gcv_mode="svd").fit(X, Y.T)
+    close(fit.loo_mse, errors.cv_results_.mean(0).T, rtol)
+    singular = np.linalg.svd(X - X.mean(0), compute_uv=False) ** 2
+    for i, alpha in enumerate(alphas.tolist()):
+        peer = linear_model.Ridge(alpha, solver="svd").fit(X, Y.T)
+        close(fit[i].params, np.column_stack([peer.intercept_, peer.coef_]), rtol, rtol)
+        close(fit[i].predict(xp.array(X[:4].astype(dtype) + 1)), peer.predict(X[:4] + 1).T, rtol)
+        close(fit[i].rss, ((peer.predict(X).T - Y) ** 2).sum(1), 10 * rtol)
+        close(host(fit[i].r2).mean(), peer.score(X, Y.T), rtol)
+        close(fit[i].df_effective, 1 + (singular / (singular + alpha)).sum(), rtol)
+
+
+@pytest.mark.parametrize("intercept", [True, False])
+@pytest.mark.parametrize("p", [3, 25])
+def test_weights_gaps_and_leaving_one_out(xp, rng, p, intercept):
+    X, y = realistic(rng, (), 14, p)
+    weights = rng.uniform(0.5, 2, 14)
+    weights[0], X[0], y[1] = 0, np.inf, np.nan
+    fit = xp.ridge(X, y, 0.7, weights=weights, nan_policy="omit", intercept=intercept)
+
+    def refit(rows):
+        return linear_model.Ridge(0.7, fit_intercept=intercept, solver="svd").fit(X[rows], y[rows], weights[rows])
+
+    rows = np.arange(2, 14)
+    close(host(fit.params)[intercept:], refit(rows).coef_, 1e-8)
+    errors = [y[i] - refit(rows[rows != i]).predict(X[i : i + 1])[0] for i in rows]
+    close(fit.loo_mse, np.mean(weights[rows] * np.square(errors)), 1e-8)
+
+
+def test_a_tiny_penalty_aliases_nothing(xp, rng):
+    X, y = realistic(rng, (), 20, 1)
+    slope = np.polyfit(X[:, 0], y, 1)[0]
+    fit = xp.ridge(np.hstack([X, X]), y, np.array([1e-9, 1e-18, 1e-300, 0]))
+    close(host(fit.params)[:, 1:], [[slope / 2] * 2] * 3 + [[slope, np.nan]], 1e-5)
+    assert host(fit.status).tolist() == [0, 0, 0, Status.RANK_DEFICIENT]
+
+
+def test_no_penalty_is_ols(rng):
+    for n in (20, 4):
+        X, y = realistic(rng, (), n, 6)
+        same_fit(mf.ridge(X, y, 0), mf.ols(X, y), names=("params", "r2"))
+
+
+def test_wide_fits_get_their_status(xp, rng):
+    X, y = realistic(rng, (5,), 6, 10)
+    weights = np.ones((5, 6))
+    X[0, 0, 0], y[1], weights[2, 0], weights[3] = np.nan, 2.0, -1, 0
+    fit = xp.ridge(X, y, 1.0, weights=weights)
+    expected = [Status.NONFINITE, Status.CONSTANT_Y, Status.INVALID, Status.TOO_FEW_ROWS, 0]
+    assert host(fit.status).tolist() == expected
+    assert np.isnan(host(fit.params)).all(-1).tolist() == [True, False, True, True, False]
