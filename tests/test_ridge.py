@@ -50,7 +50,9 @@ def test_a_tiny_penalty_aliases_nothing(xp, rng):
     X, y = realistic(rng, (), 20, 1)
     slope = np.polyfit(X[:, 0], y, 1)[0]
     fit = xp.ridge(np.hstack([X, X]), y, np.array([1e-9, 1e-18, 1e-300, 0]))
-    close(host(fit.params)[:, 1:], [[slope / 2] * 2] * 3 + [[slope, np.nan]], 1e-5)
+    close(host(fit.params)[[0, 3], 1:], [[slope / 2] * 2, [slope, np.nan]])
+    # Under a penalty near rounding, the data determine only the sum of the two.
+    close(host(fit.params)[1:3, 1:].sum(1), slope, 1e-12)
     assert host(fit.status).tolist() == [0, 0, 0, Status.RANK_DEFICIENT]
 
 

@@ -4,11 +4,12 @@ import importlib
 from typing import Any
 
 from manyfit._backends.threads import thread_limit
+from manyfit._dask.lazy import LazyResult
 from manyfit._entry.comparisons import compare, fdr
 from manyfit._entry.dense import line, ols, pearson
 from manyfit._entry.layouts import grouped, rolling
 from manyfit._entry.ridge import ridge
-from manyfit._formula import diagnose, formula
+from manyfit._formula.entry import diagnose, formula
 from manyfit._inputs.options import HAC, Cluster
 from manyfit._results.diagnostics import Diagnostics
 from manyfit._results.fit import Correlation, Fit, LineFit
@@ -24,6 +25,7 @@ __all__ = [
     "Correlation",
     "Diagnostics",
     "Fit",
+    "LazyResult",
     "LineFit",
     "RidgeFit",
     "Status",

@@ -1,6 +1,6 @@
 """Nested tuples of arrays, with None for a part that is absent."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
 Array: TypeAlias = Any
@@ -15,17 +15,22 @@ def tree_map(function: Callable[..., Array], tree: Tree, *others: Any) -> Tree:
         return tree
     if not isinstance(tree, tuple):
         return function(tree, *others)
-    parts = [tree_map(function, *group) for group in zip(tree, *others, strict=True)]
-    return getattr(tree, "_make", tuple)(parts)  # type: ignore[return-value]
+    if others:
+        parts = [tree_map(function, *group) for group in zip(tree, *others, strict=True)]
+    else:
+        parts = [None if part is None else tree_map(function, part) for part in tree]
+    return tuple.__new__(type(tree), parts)
 
 
-def leaves(tree: Any) -> Iterator[Array]:
+def leaves(tree: Any) -> list[Array]:
     """The arrays of `tree`, in order."""
-    if isinstance(tree, tuple):
-        for part in tree:
-            yield from leaves(part)
-    elif tree is not None:
-        yield tree
+    found = []
+    for part in tree if isinstance(tree, tuple) else (tree,):
+        if isinstance(part, tuple):
+            found += leaves(part)
+        elif part is not None:
+            found.append(part)
+    return found
 
 
 def joint_shape(*shapes: Shape) -> Shape:

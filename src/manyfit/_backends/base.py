@@ -32,6 +32,8 @@ class Backend:
 
     #: The size of one block's main working arrays. Temporaries come to a few times this.
     block_bytes: float = 2**28
+    #: How many blocks of rows the k x k algebra takes at once, to make fewer calls.
+    blocks_per_solve = 16
     #: Whether `segment_sum` adds float32 values in float64.
     widens_segment_sums = False
     #: Whether a sum along a strided axis adds its terms one by one.
@@ -88,6 +90,10 @@ class Backend:
     def copy_like(self, values: Array, like: Array) -> Array:
         """`values`, laid out in memory as `like` is if that makes a difference."""
         return values
+
+    def across_batch(self, matrices: Array) -> Array:
+        """Small matrices, laid out for loops that run across the batch."""
+        return matrices
 
     def join(self, parts: Sequence[Array]) -> Array:
         """A new array of per-fit vectors end to end, whose batch axes broadcast."""
@@ -159,7 +165,9 @@ class Backend:
 
         `ndim` is None for a kernel that only rearranges arrays and runs other kernels.
         """
-        return kernel(self, options, *trees)
+        # Some libraries compute with NumPy, which would warn of the trouble that `status` reports.
+        with np.errstate(all="ignore"):
+            return kernel(self, options, *trees)
 
     def run_blocked(
         self,
@@ -232,8 +240,9 @@ class Backend:
             part = kernel(*tree_map(lambda array: array[region(array)], trees))
             if not results:
                 cut = tuple(span.stop - span.start for span in cuts)
-                whole = tree_map(lambda a: self._empty(a, assembled_shape(a.shape, cut, batch)), part)
-                results.setdefault(None, whole)
+                shapes = [assembled_shape(array.shape, cut, batch) for array in leaves(part)]
+                whole = iter(self._empty(leaves(part), shapes))
+                results.setdefault(None, tree_map(lambda _: next(whole), part))
             for target, values in zip(leaves(results[None]), leaves(part), strict=True):
                 target[region(target)] = values
 
@@ -241,8 +250,9 @@ class Backend:
         self._each(run_block, list(itertools.product(*starts)))
         return results[None]
 
-    def _empty(self, like: Array, shape: Shape) -> Array:
-        return self.xp.empty(shape, dtype=like.dtype, device=self.device)
+    def _empty(self, likes: list[Array], shapes: list[Shape]) -> list[Array]:
+        pairs = zip(likes, shapes, strict=True)
+        return [self.xp.empty(shape, dtype=like.dtype, device=self.device) for like, shape in pairs]
 
     def _each(self, function: Callable[[Any], Item], items: Sequence[Any]) -> list[Item]:
         return [function(item) for item in items]
@@ -266,6 +276,16 @@ class Backend:
         for step in range(count):
             state = body(step, state)
         return state
+
+    def after(self, step: Any) -> slice:
+        """A slice that covers at least the places after a loop's counter."""
+        return slice(None)
+
+    def subtract_from(self, target: Array, columns: slice, values: Array) -> Array:
+        """`target` less `values` in some of its second axis. It may be overwritten."""
+        part = target[:, columns, ...]
+        part -= values
+        return target
 
     def iterate(
         self, unfinished: Callable[[Tree], Array], body: Callable[[Tree], Tree], state: Tree
@@ -335,9 +355,11 @@ class Backend:
 
     def index(self, values: Array, key: tuple[Any, ...]) -> Array:
         """`values[key]` on the leading axes."""
-        if key and all(hasattr(part, "ndim") for part in key):
-            return self.gather(values, tuple(self.xp.where(at < 0, at + n, at) for at, n in zip(key, values.shape, strict=False)))
-        return values[(*key, ...)]
+        while key and isinstance(key[-1], slice) and key[-1] == slice(None):
+            key = key[:-1]
+        if not key or not all(hasattr(part, "ndim") for part in key):
+            return values[(*key, ...)]
+        return self.gather(values, tuple(at % n for at, n in zip(key, values.shape, strict=False)))
 
     def argsort(self, values: Array) -> Array:
         """An order along the last axis, in which ties may fall either way."""

@@ -20,6 +20,7 @@ from manyfit._tree import Array, DType, Shape, Tree, joint_shape, tree_map
 FEW_COLUMNS = 9
 # That reduction adds its terms one by one, so it runs over this many rows at most.
 FUSED_ROWS = 256
+SHORT = 6
 WORD = 32
 
 
@@ -35,6 +36,8 @@ class JaxBackend(Backend):
     #: The `shard_map` axes that the data varies over.
     varying: frozenset[Any] = frozenset()
 
+    # A block within a block would be copied.
+    blocks_per_solve = 1
     xp = jnp
     device = None
     float32 = np.dtype(np.float32)
@@ -116,13 +119,13 @@ class JaxBackend(Backend):
 
     def repair_budget(self, dtype: DType) -> float:
         # A run has a fixed size, so a single failure costs as much as a full one.
-        return self.budget(dtype) / (8 if self.on_cpu else 64)
+        return self.budget(dtype) / (16 if self.on_cpu else 64)
 
     def budget(self, dtype: DType) -> float:
         if self.is_unbounded:
             return math.inf
         # XLA spreads an operation over the cores only if it is fairly large.
-        return (2**22 if self.on_cpu else 2**31) / np.dtype(dtype).itemsize
+        return (2**23 if self.on_cpu else 2**31) / np.dtype(dtype).itemsize
 
     def _vary(self, state: Tree) -> Tree:
         """Under `shard_map`, a loop's state must be typed as varying from the start."""
@@ -268,6 +271,9 @@ class JaxBackend(Backend):
     def put(self, target: Array, place: Any, values: Array) -> Array:
         return self.assign(target, place, jnp.broadcast_to(values, (1, *target.shape[1:])), 0)
 
+    def subtract_from(self, target: Array, columns: slice, values: Array) -> Array:
+        return target - values
+
     def add_after_first(self, vectors: Array, rest: Array) -> Array:
         return vectors + self.pad(rest, 1, -1, before=True)
 
@@ -286,7 +292,20 @@ class JaxBackend(Backend):
     # Sums and products
 
     def count(self, mask: Array) -> Array:
-        return jnp.sum(mask, axis=-1, dtype=self.default_int)
+        return self.sum(mask.astype(self.default_int))
+
+    def _entries(self, values: Array) -> list[Array] | None:
+        """A short last axis as separate arrays, whose arithmetic XLA fuses with its neighbours'."""
+        size = values.shape[-1]
+        return [values[..., i] for i in range(size)] if isinstance(size, int) and 0 < size <= SHORT else None
+
+    def sum(self, values: Array) -> Array:
+        entries = self._entries(values)
+        return functools.reduce(jnp.add, entries) if entries else jnp.sum(values, axis=-1)
+
+    def all(self, mask: Array) -> Array:
+        entries = self._entries(mask)
+        return functools.reduce(jnp.logical_and, entries) if entries else jnp.all(mask, axis=-1)
 
     def running_sum(self, values: Array, reverse: bool = False) -> Array:
         if not self.on_cpu:
@@ -311,10 +330,10 @@ class JaxBackend(Backend):
         return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
     def gram(self, blocks: Sequence[Shifted], ones: bool) -> Array:
+        if sum(values.shape[-2] for values, _ in blocks) > FEW_COLUMNS:
+            return self._wide_gram(blocks, ones)
         parts = [self.stack([block], False) for block in blocks]
         columns = [part[..., i, :] for part in parts for i in range(part.shape[-2])]
-        if len(columns) > FEW_COLUMNS:
-            return super().gram(blocks, ones)
         shape = joint_shape(*(column.shape for column in columns))
         columns = [jnp.broadcast_to(column, shape) for column in columns]
         pairs = [(i, j) for i in range(len(columns)) for j in range(i + 1)]
@@ -327,6 +346,20 @@ class JaxBackend(Backend):
         size = len(columns) + ones
         gram = jnp.stack([entries[max(i, j), min(i, j)] for i in range(size) for j in range(size)])
         return jnp.moveaxis(gram.reshape(size, size, *shape[:-1]), (0, 1), (-2, -1))
+
+    def _wide_gram(self, blocks: Sequence[Shifted], ones: bool) -> Array:
+        """X keeps its layout, and meets the ones and y in a thin product of their own."""
+        # XLA vectorises the subtraction only if the origin is an array of its own.
+        blocks = [(values, lax.optimization_barrier(shift)) for values, shift in blocks]
+        if len(blocks) != 2 or blocks[0][0].shape[:-2] != blocks[1][0].shape[:-2]:
+            return super().gram(blocks, ones)
+        values, shift = blocks[0]
+        rows = values.mT if shift is None else values.mT - shift[..., None, :]
+        wide, thin = lax.optimization_barrier(rows).mT, self.stack(blocks[1:], ones)
+        side, corner = self.cross(thin, wide), self.dot(thin[..., None, :], thin[..., None, :, :])
+        middle = jnp.concat([side[..., :ones, :], self.cross(wide, wide), side[..., ones:, :]], axis=-2)
+        edges = jnp.concat([corner[..., :ones, :], side.mT, corner[..., ones:, :]], axis=-2)
+        return jnp.concat([edges[..., :ones], middle, edges[..., ones:]], axis=-1)
 
     def segment_sum(self, values: Array, codes: Array, count: int) -> Array:
         rows = jnp.moveaxis(values, -1, 0)

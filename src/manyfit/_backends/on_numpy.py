@@ -1,6 +1,7 @@
 """NumPy: cache-sized blocks on all cores, laid out so that inner loops are long."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -35,7 +36,7 @@ def _batch_last(shape: Shape, dtype: DType) -> Array:
 
 
 class NumpyBackend(IndexedBackend):
-    block_bytes = 2**21
+    block_bytes = 2**23
     sums_in_sequence = True
     default_float = np.dtype(np.float64)
     float32 = np.dtype(np.float32)
@@ -49,6 +50,9 @@ class NumpyBackend(IndexedBackend):
 
     def copy_like(self, values: Array, like: Array) -> Array:
         return values if values.ndim == 1 else _copied(values, np.empty_like(like))
+
+    def across_batch(self, matrices: Array) -> Array:
+        return np.asfortranarray(matrices) if matrices.shape[-1] < FEW_ROWS else matrices
 
     def join(self, parts: Sequence[Array]) -> Array:
         if len(parts) > 1:
@@ -72,12 +76,19 @@ class NumpyBackend(IndexedBackend):
     def export(self, values: Array) -> Array:
         return values[()]
 
-    def run(self, kernel: Callable[..., Tree], options: Any, ndim: int | None, *trees: Any) -> Tree:
-        with np.errstate(all="ignore"):
-            return kernel(self, options, *trees)
+    def after(self, step: Any) -> slice:
+        return slice(step + 1, None)
 
-    def _empty(self, like: Array, shape: Shape) -> Array:
-        return np.empty_like(like, shape=shape)
+    def _empty(self, likes: list[Array], shapes: list[Shape]) -> list[Array]:
+        # One large allocation gets huge pages, where several smaller ones would fault page by page.
+        sizes = [math.prod(shape) * a.itemsize for a, shape in zip(likes, shapes, strict=True)]
+        starts = [0, *itertools.accumulate(size + -size % 64 for size in sizes)]
+        memory, arrays = np.empty(starts[-1], np.uint8), []
+        for like, shape, start, size in zip(likes, shapes, starts, sizes, strict=False):
+            order = sorted(range(like.ndim), key=lambda axis, like=like: -abs(like.strides[axis]))
+            flat = memory[start : start + size].view(like.dtype)
+            arrays.append(flat.reshape([shape[axis] for axis in order]).transpose(np.argsort(order)))
+        return arrays
 
     def _each(self, function: Callable[[Any], Item], items: Sequence[Any]) -> list[Item]:
         return map_threaded(function, items)
@@ -161,8 +172,11 @@ class NumpyBackend(IndexedBackend):
             elif order is None:
                 np.subtract(values, shift[..., None], out=target, order="C")
             else:
-                shift = shift[..., None].transpose(order).copy()
-                np.subtract(values.transpose(order), shift, out=target.transpose(order), order="C")
+                source, target = values.transpose(order), target.transpose(order)
+                if source.shape[-1] < target.shape[-1] or abs(source.strides[-1]) > 16 * source.itemsize:
+                    # Far-apart values are copied faster than they are subtracted from.
+                    source = _copied(source, target)
+                np.subtract(source, shift[..., None].transpose(order), out=target, order="C")
 
     def gram(self, blocks: Sequence[Shifted], ones: bool) -> Array:
         batch, last = self._batch(blocks), blocks[-1][0]

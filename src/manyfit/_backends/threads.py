@@ -1,5 +1,6 @@
 """Threads for NumPy's blocks, with BLAS held to one thread while they run."""
 
+import collections
 import contextlib
 import contextvars
 import functools
@@ -86,19 +87,34 @@ if hasattr(os, "register_at_fork"):
 
 
 def map_threaded(function: Callable[[Any], Item], items: Sequence[Any]) -> list[Item]:
-    """`function` of each item. The threads live for one call, so a fork finds none idle."""
+    """`function` of each item, on this thread and on helpers that end with the call."""
     if len(items) < 2:
         return [function(item) for item in items]
-    workers = min(thread_count(), len(items))
-    with _serial_blas, thread_limit(1):
-        if workers == 1:
-            return [function(item) for item in items]
-        from concurrent.futures import ThreadPoolExecutor
+    waiting = collections.deque(enumerate(items))
+    results: dict[int, Item] = {}
 
-        # The context carries the limit above and NumPy's error state into the workers.
-        context = contextvars.copy_context()
-        pool = ThreadPoolExecutor(workers, thread_name_prefix="manyfit")
+    def work() -> None:
         try:
-            return list(pool.map(lambda item: context.copy().run(function, item), items))
+            while True:
+                try:
+                    place, item = waiting.popleft()
+                except IndexError:
+                    return
+                results[place] = function(item)
         finally:
-            pool.shutdown(cancel_futures=True)
+            # After an error or an interrupt, the other threads stop at their next item.
+            waiting.clear()
+
+    from concurrent.futures import ThreadPoolExecutor
+
+    helpers = min(thread_count(), len(items)) - 1
+    with _serial_blas, thread_limit(1), ThreadPoolExecutor(max(helpers, 1), "manyfit") as pool:
+        try:
+            # The context carries the limit above and NumPy's error state into the helpers.
+            futures = [pool.submit(contextvars.copy_context().run, work) for _ in range(helpers)]
+            work()
+        finally:
+            waiting.clear()
+        for future in futures:
+            future.result()
+    return [results[place] for place in range(len(items))]

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from manyfit._dask.graph import lazy_result
 from manyfit._inputs.problem import Problem
 from manyfit._results.base import Labels, Result
 
@@ -29,7 +30,5 @@ def execute(
 ) -> Any:
     """`time_axis` is where the result has a batch axis for the rows, if it has one."""
     if problem.lazy:
-        from manyfit._dask.graph import lazy_result
-
         return lazy_result(problem, kernel, options, result, labels, per_fit, time_axis)
     return result(problem.run(kernel, options, *per_fit), labels)

@@ -1,2 +1,1 @@
-from manyfit._entry.dense import diagnose
-formula=None
+"""Formulas on pandas, Polars and Arrow tables."""

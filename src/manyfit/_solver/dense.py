@@ -13,8 +13,8 @@ from manyfit._solver.rows import DenseRows, dense_piece_length, row_loads
 from manyfit._solver.solution import Response, Solution
 from manyfit._tree import Array, Shape, batch_shape, joint_shape, tree_map
 
-# The k x k algebra takes the moments of up to this many blocks of rows at once.
-BLOCKS_PER_SOLVE = 8
+# The temporaries of the k x k algebra, in matrices per fit.
+SOLVE_SIZE = 3
 
 
 def solve(be: Backend, model: Model, data: Data, penalty: Array | None = None) -> Solution:
@@ -53,11 +53,11 @@ def _moment_loads(be: Backend, model: Model, data: Data, length: int) -> list[Lo
     return [*row_loads(data, length), (designs, length * model.k)]
 
 
-def _solve_loads(loads: list[Load], batch: Shape, per_fit: int) -> list[Load]:
-    return [(batch, per_fit), *((shape, size / BLOCKS_PER_SOLVE) for shape, size in loads)]
+def _solve_loads(be: Backend, loads: list[Load], batch: Shape, per_fit: int) -> list[Load]:
+    return [(batch, per_fit), *((shape, size / be.blocks_per_solve) for shape, size in loads)]
 
 
-def _moments(be: Backend, model: Model, length: int, data: Data) -> tuple[Moments, Origins, Counts]:
+def dense_moments(be: Backend, model: Model, length: int, data: Data) -> tuple[Moments, Origins, Counts]:
     def of_block(data: Data) -> tuple[Moments, Origins, Counts]:
         rows = DenseRows(be, model, data, length)
         origins = rows.middle().origins()
@@ -73,11 +73,11 @@ def _fast_together(
     be: Backend, model: Model, length: int, data: Data, penalty: Array | None, batch: Shape
 ) -> Solution:
     def of_block(data: Data, penalty: Array | None) -> Solution:
-        return fast_pass(be, model, *_moments(be, model, length, data), penalty)
+        return fast_pass(be, model, *dense_moments(be, model, length, data), penalty)
 
     if not batch:
         return of_block(data, penalty)
-    loads = _solve_loads(_moment_loads(be, model, data, length), batch, 2 * (model.k + 1) ** 2)
+    loads = _solve_loads(be, _moment_loads(be, model, data, length), batch, SOLVE_SIZE * (model.k + 1) ** 2)
     return be.map_blocks(of_block, (data, penalty), loads, model.dtype)
 
 
@@ -87,7 +87,7 @@ def _fast_separately(
     """Factorise each design once, and then solve for all the responses that share it."""
 
     def of_designs(data: Data, penalty: Array | None) -> CheckedDesign:
-        moments, origins, counts = _moments(be, model, length, data)
+        moments, origins, counts = dense_moments(be, model, length, data)
         return solve_design(be, model, moments.xx, origins.x, counts, penalty)
 
     def moments_of_responses(data: Data, origin: Array | None) -> tuple[Moments, Array | None]:
@@ -103,9 +103,9 @@ def _fast_separately(
 
     bare = data._replace(y=None)
     designs = batch_shape((bare, penalty), data.ndim)
-    loads = _solve_loads(_moment_loads(be, model, bare, length), designs, 2 * model.k**2)
+    loads = _solve_loads(be, _moment_loads(be, model, bare, length), designs, SOLVE_SIZE * model.k**2)
     checked = be.map_blocks(of_designs, (bare, penalty), loads, model.dtype)
-    loads = _solve_loads(row_loads(data, length), batch, 2 * model.k)
+    loads = _solve_loads(be, row_loads(data, length), batch, 2 * model.k)
     response = be.map_blocks(of_responses, (data, checked), loads, model.dtype)
     return Solution(checked.design, response, checked.tally)
 

@@ -46,7 +46,8 @@ def _by_columns(be: Backend, gram: Array, floor: Array | None) -> tuple[Array, A
         if live is not None:
             ratio = xp.where(live, ratio, 0.0)
         pivots = be.put(pivots, j, pivot)
-        work -= work[:, j, None, ...] * ratio
+        rest = be.after(j)
+        work = be.subtract_from(work, rest, work[:, j, None, ...] * ratio[rest, ...])
         return be.put(work, j, eye[j, ...] - ratio), pivots
 
     work, pivots = be.loop(k - 1, eliminate, (work, xp.empty_like(work[0, ...])))
@@ -54,7 +55,8 @@ def _by_columns(be: Backend, gram: Array, floor: Array | None) -> tuple[Array, A
     work = be.put(work, k - 1, eye[k - 1, ...])
     order = (*range(2, ndim + 2), 0, 1)
     if floor is None:
-        return xp.permute_dims(work * (1 / xp.sqrt(pivots)), order), None
+        work *= 1 / xp.sqrt(pivots)
+        return xp.permute_dims(work, order), None
     scale = xp.where(pivots == 0, 1.0, 1 / xp.sqrt(xp.abs(pivots)))
     return xp.permute_dims(work * scale, order), xp.moveaxis(pivots > 0, 0, -1)
 
@@ -109,7 +111,7 @@ def invert_triangle(be: Backend, upper: Array) -> Array:
 
 def triangularise(be: Backend, columns: Array) -> Array:
     """The R (..., m, m) of a QR factorisation of columns (..., m, n), by modified Gram-Schmidt."""
-    xp, m = be.xp, columns.shape[-2]
+    xp, m, columns = be.xp, columns.shape[-2], be.across_batch(columns)
     largest = be.constant(xp.max(xp.abs(columns), axis=-1))
     scale = xp.where(largest > 0, largest, 1.0)
     places = be.arange(m)
@@ -126,7 +128,7 @@ def triangularise(be: Backend, columns: Array) -> Array:
             work, row = work - part[..., None] * direction[..., None, :], row + part
         return work, be.assign(triangle, j, row[..., None, :], -2)
 
-    start = (columns / scale[..., None], be.full((*columns.shape[:-1], m), 0, columns.dtype))
+    start = (columns / scale[..., None], be.across_batch(be.full((*columns.shape[:-1], m), 0, columns.dtype)))
     return be.loop(m, project, start)[1] * scale[..., None, :]
 
 

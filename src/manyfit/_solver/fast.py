@@ -37,6 +37,13 @@ def origin_squares(be: Backend, model: Model, origin: Array, total_weight: Array
     return be.xp.where(be.asarray(model.exact), 0.0, squares)
 
 
+def is_safe(be: Backend, basis: Array, squares: Array, cost: Array) -> Array:
+    """Whether each column's terms, at `cost` each, come to at most 1, and all are in range."""
+    smallest = precision(be.xp, squares.dtype).smallest
+    loss = be.matvec((basis * basis).mT, cost)
+    return be.all((loss <= 1) & (squares >= smallest) & (squares <= 1 / smallest))
+
+
 def solve_design(
     be: Backend,
     model: Model,
@@ -49,7 +56,7 @@ def solve_design(
     """`growth` (..., 1) is how much less accurate the sums are than short or pairwise ones."""
     xp, limits = be.xp, precision(be.xp, model.dtype)
     if penalty is not None:
-        slopes = be.eye(model.k, model.dtype) * be.cast(be.arange(model.k) >= model.intercept, model.dtype)
+        slopes = be.eye(model.k, model.dtype) * be.cast(be.arange(model.k) >= int(model.intercept), model.dtype)
         gram = gram + xp.where(slopes > 0, xp.abs(penalty)[..., None, None], 0.0)
     basis, _ = factorise(be, gram)
     squares = be.copy_like(be.diagonal(gram), basis[..., 0])
@@ -61,8 +68,7 @@ def solve_design(
         # A column that may be constant up to rounding is for the careful pass to judge.
         noise = origin_squares(be, model, origin * (2 * limits.aliasing), squares[..., 0])
         cost = be.add_after_first(cost, noise)
-    loss = be.matvec((basis * basis).mT, cost)
-    safe = be.all((loss <= 1) & (squares >= limits.smallest) & (squares <= 1 / limits.smallest))
+    safe = is_safe(be, basis, squares, cost)
 
     # Squares overflow to infinity, never to NaN.
     status = flag(be, ~safe, NEEDS_CARE) | flag(be, xp.isnan(be.sum(squares)), NONFINITE)

@@ -93,7 +93,7 @@ def choose_frame(be: Backend, model: Model, rows: Rows, penalty: Array | None) -
     root_penalty = None
     if penalty is not None:
         root_penalty = (xp.sqrt(xp.abs(penalty)) / root_weight)[..., None]
-        root_penalty = xp.where(be.arange(model.k) >= model.intercept, root_penalty, 0.0)
+        root_penalty = xp.where(be.arange(model.k) >= int(model.intercept), root_penalty, 0.0)
         x_reach = xp.maximum(x_reach, root_penalty)
     x_scale, y_scale = scale(x_reach), scale(y_reach)[..., 0]
     if root_penalty is not None:

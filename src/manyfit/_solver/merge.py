@@ -4,8 +4,13 @@ import math
 from typing import NamedTuple
 
 from manyfit._backends import Backend
-from manyfit._solver.data import Data, Operand
-from manyfit._solver.factor import triangularise
+from manyfit._solver.data import Data, Model, Operand
+from manyfit._backends.base import Index
+from manyfit._solver.dense import dense_moments
+from manyfit._solver.fast import is_safe
+from manyfit._solver.precision import precision
+from manyfit._solver.rows import dense_piece_length
+from manyfit._solver.factor import factorise, triangularise
 from manyfit._solver.piece import Counts, Origins, Piece
 from manyfit._tree import Array, tree_map
 
@@ -18,15 +23,37 @@ class Factor(NamedTuple):
     counts: Counts
 
 
+def _unshared(be: Backend, factor: Factor) -> Factor:
+    batch = factor.triangle.shape[:-2]
+    return tree_map(lambda array: be.broadcast(array, (*batch, *array.shape[len(batch) :])), factor)
+
+
 def factor_of(piece: Piece) -> Factor:
+    """By orthogonalising the rows."""
     be, origins = piece.be, piece.origins(shared=False)
     triangle = triangularise(be, piece.whitened(piece.xy(origins)))
-    batch = triangle.shape[:-2]
-    origins, counts = tree_map(
-        lambda array: be.broadcast(array, (*batch, *array.shape[len(batch) :])),
-        (origins, piece.counts()),
-    )
-    return Factor(origins, triangle, counts)
+    return _unshared(be, Factor(origins, triangle, piece.counts()))
+
+
+def quick_factor(be: Backend, model: Model, data: Data) -> Factor:
+    """From the moments for fits that pass the fast pass's check, and else by `factor_of`."""
+    xp, length = be.xp, dense_piece_length(be, model, data, math.prod(data.batch))
+    (xx, xy, yy), origins, counts = dense_moments(be, model, length, data)
+    assert xy is not None and yy is not None
+    top = be.join([xx, xy[..., None]])
+    gram = be.across_batch(xp.concat([top, be.join([xy, yy[..., None]])[..., None, :]], axis=-2))
+    basis, squares = factorise(be, gram)[0], be.diagonal(gram)
+    triangle = xp.triu(be.dot(basis.mT[..., None, :], gram[..., None, :, :]))
+    empty = counts.nobs == 0
+    factor = _unshared(be, Factor(origins, xp.where(empty[..., None, None], 0.0, triangle), counts))
+
+    def orthogonalise(index: Index) -> Factor:
+        return factor_of(Piece(be, model, tree_map(lambda array: be.gather(array, index), data)))
+
+    cost = squares / precision(xp, model.dtype).column_loss
+    settled = is_safe(be, basis, squares, cost) | empty | xp.isnan(be.sum(squares))
+    size = max(1, be.repair_budget(model.dtype) / (data.n * (model.k + 1)))
+    return be.repair(~settled, orthogonalise, factor, size)
 
 
 def origin_difference(be: Backend, first: Origins, second: Origins) -> Array:

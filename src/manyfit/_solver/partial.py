@@ -30,7 +30,7 @@ def _absorbed(be: Backend, solution: Solution, k: int) -> Absorbed:
     return Absorbed(be.count(live), be.count(live[..., first:]), ~be.all(live), explained)
 
 
-def _last_column_only(be: Backend, solution: Solution) -> Solution:
+def last_column_only(be: Backend, solution: Solution) -> Solution:
     """Absorb all other columns. The basis is triangular, so the last one stands alone."""
     design, response, tally, sandwich, _ = solution
     if sandwich is not None:
@@ -61,7 +61,7 @@ def _fit(
         return be.map_blocks(lambda block: _projected(be, model, block), (data,), loads, model.dtype)
 
     def of_block(data: Data, clusters: Array | None) -> Solution:
-        return _last_column_only(be, fit_dense(be, options, data, clusters))
+        return last_column_only(be, fit_dense(be, options, data, clusters))
 
     loads = [(batch_shape((data, clusters), data.ndim), model.k**2)]
     return be.map_blocks(of_block, (data, clusters), loads, model.dtype)

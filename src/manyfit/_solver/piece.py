@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from manyfit._backends import Backend
 from manyfit._backends.base import Combine, Shifted
-from manyfit._solver.data import Data, Model, Operand
+from manyfit._solver.data import Data, Model, Operand, design_batch
 from manyfit._solver.solution import Design, Response, shifted_params
 from manyfit._tree import Array, Tree, joint_shape
 
@@ -292,14 +292,21 @@ class Piece:
         return values if self.weights is None else values * self.be.sqrt(self.weights)
 
     def moments(self, origins: Origins) -> Moments:
+        if self._y is not None and not self._shares_x() and design_batch(self.model, self._data) == self._data.batch:
+            return Moments.from_gram(self._weighted_gram(self._blocks(origins)))
         if self._shares_x():
-            response = Moments(None, None, None) if self._y is None else self.response_moments(origins)
-            return response._replace(xx=self._shared_gram(origins.x))
-        if self.keep is not None:
-            gram = self._gram([(self.whitened(self.xy(origins)), None)], False)
+            gram = self._shared_gram(origins.x)
         else:
-            gram = self._gram(self._blocks(origins), self.model.intercept)
-        return Moments(gram, None, None) if self._y is None else Moments.from_gram(gram)
+            gram = self._weighted_gram(self._x_blocks(origins.x))
+        if self._y is None:
+            return Moments(gram, None, None)
+        return self.response_moments(origins)._replace(xx=gram)
+
+    def _weighted_gram(self, blocks: list[Shifted]) -> Array:
+        if self.keep is None:
+            return self._gram(blocks, self.model.intercept)
+        columns = self.masked(self.be.stack(blocks, self.model.intercept))
+        return self._gram([(self.whitened(columns), None)], False)
 
     def response_moments(self, origins: Origins) -> Moments:
         """The moments that involve y, without a copy of a shared X for each fit."""

@@ -139,7 +139,7 @@ def _wide_block(be: Backend, model: Model, data: Data, alpha: Array) -> RidgeSol
         be.dot(alpha * multipliers, alpha * multipliers),
         be.dot(left_out, left_out),
         be.sum(xp.where(keep, 1 - alpha * diagonal, 0.0)),
-        be.cast(counts.nobs <= model.intercept, be.default_int),
+        be.cast(counts.nobs <= int(model.intercept), be.default_int),
     )
 
     finite = be.all(be.all(xp.isfinite(raw.whitened(raw.x(None)))))

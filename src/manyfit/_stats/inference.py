@@ -10,7 +10,8 @@ from typing import Any
 from manyfit._backends import Backend
 from manyfit._solver.factor import invert_triangle
 from manyfit._solver.fast import flag
-from manyfit._solver.solution import Solution, unshift
+from manyfit._solver.solution import Solution
+from manyfit._solver.precision import precision
 from manyfit._stats.hypothesis import Test, log_pvalue, wald
 from manyfit._stats.student import normal_critical, t_critical, t_log_tail
 from manyfit._status import CONSTANT_Y, FULL_LEVERAGE, PUBLIC, RANK_DEFICIENT, TOO_FEW_ROWS, VOID
@@ -207,41 +208,56 @@ class Statistics:
             return self.unless(self.be.copy(self.coefficients[..., 0]), self.flagged())
         return self.unless(self.xp.zeros_like(self.response.unexplained), self.flagged())
 
+    def _squared_spread(self, rows: Array) -> Array:
+        if self.meat is None:
+            return self.be.dot(rows, rows)
+        return self.xp.maximum(self.be.dot(self.be.matmul(rows, self.meat), rows), 0.0)
+
+    @property
+    def _sigma(self) -> Array:
+        """What `_squared_spread` leaves out, so that fits with one design can share it."""
+        return self.be.sqrt(self.variance)[..., None] if self.meat is None else 1.0
+
     def spread(self, rows: Array) -> Array:
         """The standard deviations, over the response's unit, of `rows` (..., m, k) @ effects."""
-        be = self.be
-        if self.meat is None:
-            return be.sqrt(be.dot(rows, rows)) * be.sqrt(self.variance)[..., None]
-        return be.sqrt(self.xp.maximum(be.dot(be.matmul(rows, self.meat), rows), 0.0))
+        return self.be.sqrt(self._squared_spread(rows)) * self._sigma
 
     def covariance(self, rows: Array) -> Array:
         if self.meat is None:
             return self.be.matmul(rows, rows.mT) * self.variance[..., None, None]
         return self.be.matmul(self.be.matmul(rows, self.meat), rows.mT)
 
-    def _scaled_rows(self, unshifted: bool = True) -> tuple[Array, Array]:
-        """The basis's rows over their diagonal entries, which makes them safe to square."""
-        be, design = self.be, self.design
-        scale = be.constant(be.diagonal(design.basis))
-        scale = be.only(scale != 0, scale, 1)
-        rows = design.live_basis(be) / scale[..., None]
-        if unshifted and design.origin is not None:
-            origin = design.origin * (scale[..., 1:] / scale[..., :1])
-            rows = unshift(be, origin[..., None, :], rows.mT).mT
-        return rows, scale
+    def _scaled_rows(self) -> tuple[Array, Array | None, Array]:
+        """Rows that give `params` from the effects, scaled so that they are safe to square.
+
+        Returns the basis's rows, the row that replaces the first if there is an intercept, and
+        what to multiply the results by.
+        """
+        be, design, unit = self.be, self.design, self.response.unit[..., None]
+        rows, origin = design.live_basis(be), design.origin
+        scale, safe = be.constant(be.diagonal(design.basis)), precision(self.xp, self.dtype).smallest ** 0.25
+        if be.may_hold((scale < safe) | (scale > 1 / safe)):
+            scale = be.only(scale != 0, scale, 1)
+            rows, unit = rows * (1 / scale)[..., None], unit * scale
+            origin = None if origin is None else origin * (scale[..., 1:] / scale[..., :1])
+        if origin is None:
+            return rows, None, unit
+        return rows, rows[..., :1, :] - be.matvec(rows[..., 1:, :].mT, origin)[..., None, :], unit
 
     @functools.cached_property
     def _stderr(self) -> Array:
-        rows, scale = self._scaled_rows()
-        return self.spread(rows) * (scale * self.response.unit[..., None])
+        rows, first, scale = self._scaled_rows()
+        squares = self._squared_spread(rows)
+        if first is not None:
+            squares = self.be.with_first(squares, self._squared_spread(first)[..., 0])
+        return self.be.sqrt(squares) * (scale * self._sigma)
 
     def stderr(self) -> Array:
         return self._per_term(self._stderr, *self.no_inference())
 
     def cov(self) -> Array:
-        rows, scale = self._scaled_rows()
-        scale, aliased = scale * self.response.unit[..., None], self.design.aliased
-        values = self.covariance(rows)
+        (rows, first, scale), aliased = self._scaled_rows(), self.design.aliased
+        values = self.covariance(rows if first is None else self.xp.concat([first, rows[..., 1:, :]], axis=-2))
         values = (values + values.mT) / 2 * (scale[..., None] * scale[..., None, :])
         gaps = (gap[..., None, None] for gap in self.no_inference())
         return self.unless(values, aliased[..., None], aliased[..., None, :], *gaps)
@@ -266,7 +282,7 @@ class Statistics:
 
     def vif(self) -> Array:
         be, xp, first = self.be, self.xp, self.first
-        rows = self._scaled_rows(unshifted=False)[0][..., first:, first:]
+        rows = self._scaled_rows()[0][..., first:, first:]
         if not rows.shape[-1]:
             return self.coefficients[..., :0]
         rows = xp.where((rows == 0) & be.eye(rows.shape[-1], xp.bool), 1.0, rows)

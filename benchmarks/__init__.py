@@ -1,0 +1,1 @@
+"""Times manyfit beside other libraries in one run. See `python -m benchmarks --help`."""

@@ -1,0 +1,59 @@
+"""Working memory, and the time to import."""
+
+import subprocess
+import sys
+import tracemalloc
+
+import numpy as np
+
+import manyfit as mf
+from benchmarks.data import DENSE_SHAPES, label, read, realistic
+from benchmarks.layouts import grouped_data
+
+
+def _tiled(fits, n, p, **options):
+    X, y = realistic(max(fits // 100, 1), n, p, **options)
+    return X if X.ndim == 2 else np.resize(X, (fits, n, p)), np.resize(y, (fits, n))
+
+
+def _cases(run):
+    """Ten times the sizes that are timed."""
+    for fits, n, p in DENSE_SHAPES:
+        shape = (run.scaled(10 * fits), n, p)
+        yield label(shape), mf.ols, _tiled(*shape)
+    X, y = _tiled(run.scaled(500_000), 300, 9, shared=True)
+    Y = np.ascontiguousarray(y.T)
+    yield "One design, axis=0", lambda X, y: mf.ols(X, y, axis=0), (X, Y)
+    Y[::10, ::3] = np.nan
+    yield "The same with gaps, p = 5", lambda X, y: mf.ols(X, y, axis=0, nan_policy="omit"), (X[:, :5], Y)
+    rng = np.random.default_rng(0)
+    genotypes = rng.integers(0, 3, (run.scaled(50_000), 1, 500), np.int8)
+    yield "All pairs", mf.line, (genotypes, rng.standard_normal((2000, 500)), rng.standard_normal((500, 10)))
+    rows = run.scaled(20_000_000)
+    yield "Groups", lambda *arrays: mf.grouped(*arrays, rows // 100), grouped_data(rows, 3)
+    yield "Windows", lambda X, y: mf.rolling(X, y, 252), _tiled(run.scaled(2000), 2500, 3)
+
+
+def memory(run):
+    import jax
+
+    yield "### Working memory\n\nMB beyond inputs and results, at ten times the timed sizes. NumPy's is the"
+    yield "peak from `tracemalloc`, and JAX's is the compiler's figure for temporaries.\n"
+    yield "| Job | NumPy | JAX |\n|---|--:|--:|"
+    for name, function, arrays in _cases(run):
+        tracemalloc.start()
+        fit = function(*arrays)
+        results = (fit.slope, fit.slope_tvalue) if function is mf.line else read(fit)
+        kept, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        del fit, results
+        shapes = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in arrays]
+        compiled = jax.jit(function).lower(*shapes).compile().memory_analysis().temp_size_in_bytes
+        yield f"| {name} | {(peak - kept) / 1e6:.0f} | {compiled / 1e6:.0f} |"
+    yield ""
+
+
+def import_time(run):
+    script = "import numpy, array_api_compat, time; t = time.perf_counter(); import manyfit; print(time.perf_counter() - t)"
+    best = min(float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(7))
+    yield f"### Import\n\n`import manyfit` takes {best * 1e3:.0f} ms after NumPy and array-api-compat. The target is 50.\n"

@@ -1,0 +1,121 @@
+"""A result that has not been computed yet."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from manyfit._backends.threads import thread_limit
+from manyfit._results.base import Result
+from manyfit._results.diagnostics import PER_ROW
+from manyfit._tree import Array, Shape, tree_map
+
+
+def boxed(value: Any, ndim: int) -> Array:
+    """An array of one object, which can be a chunk."""
+    box = np.empty((1,) * ndim, object)
+    box[(0,) * ndim] = value
+    return box
+
+
+def _read(box: Array, function: Callable[[Any], Any], rebox: bool) -> Array:
+    with thread_limit(1):
+        value = function(box.item())
+    return boxed(value, box.ndim) if rebox else np.asarray(value)
+
+
+def _joined(results: Array, axes: Sequence[int]) -> Any:
+    """One tree from a grid of results, whose axes are these `axes` of the batch."""
+    if not axes:
+        return results.item().broadcast()._tree
+    parts = [_joined(results[i, ...], axes[1:]) for i in range(len(results))]
+    return tree_map(lambda *arrays: np.concatenate(arrays, axes[0]), *parts)
+
+
+class LazyResult:
+    """The result of a call on Dask arrays.
+
+    It has the attributes and methods of the result in memory, which here give Dask arrays. Compute
+    several together with `dask.compute`, or `persist` first, so that the data is read only once.
+    Indexing, `summary` and `to_frame` compute the whole result.
+    """
+
+    def __init__(
+        self, parts: Any, chunks: list[Shape], sample: Result, time_axis: int | None
+    ) -> None:
+        self._parts, self._chunks, self._sample, self._time_axis = parts, chunks, sample, time_axis
+
+    def _axes(self, rows_at: int | None) -> list[int]:
+        """The parts' axes in a value whose rows are at `rows_at`, from the end."""
+        *axes, rows = range(len(self._chunks))
+        if rows_at is not None:
+            axes.insert(len(axes) + 1 + rows_at, rows)
+        return axes
+
+    @property
+    def shape(self) -> Shape:
+        """The batch shape."""
+        return tuple(sum(self._chunks[axis]) for axis in self._axes(self._time_axis))
+
+    def persist(self, **options: Any) -> "LazyResult":
+        """Start computing, and keep the fits in the workers' memory."""
+        return LazyResult(self._parts.persist(**options), self._chunks, self._sample, self._time_axis)
+
+    def compute(self, **options: Any) -> Any:
+        """The result in memory. `options` go to Dask."""
+        results, order = self._parts.compute(**options), self._axes(self._time_axis)
+        tree = _joined(results, [order.index(axis) for axis in self._axes(None)])
+        return type(self._sample)(tree, self._sample._labels)
+
+    def _map(self, function: Callable[[Any], Any], rows_at: int | None) -> Any:
+        import dask.array as da
+
+        value, own = function(self._sample), tuple(range(len(self._chunks)))
+        if value is None:
+            return None
+        if isinstance(value, tuple):
+            picks = (operator.itemgetter(i) for i in range(len(value)))
+            return tuple(self._map(lambda r, pick=pick: pick(function(r)), rows_at) for pick in picks)  # type: ignore[misc]
+        axes = self._axes(rows_at)
+        expected = tuple(sum(self._chunks[axis]) if axis == own[-1] else 1 for axis in axes)
+        if value.shape[: len(axes)] != expected:
+            raise ValueError("arguments with batch axes need the result in memory: compute() it first")
+        read = functools.partial(_read, function=function, rebox=isinstance(value, Result))
+        if isinstance(value, Result):
+            parts = self._parts.map_blocks(read, meta=self._parts._meta)
+            return LazyResult(parts, self._chunks, value, self._time_axis)
+        core = {len(own) + i: size for i, size in enumerate(value.shape[len(axes) :])}
+        return da.blockwise(
+            read, (*axes, *core), self._parts, own,
+            new_axes=core, adjust_chunks={axis: self._chunks[axis] for axis in axes},
+            concatenate=True, meta=np.empty((0,) * value.ndim, value.dtype), token="manyfit-read",
+        )  # fmt: skip
+
+    def _call(self, name: str, *arguments: Any, axis: int = -1, **options: Any) -> Any:
+        if name.startswith("predict") and np.ndim(arguments[0]) > 2 - hasattr(self._sample, "slope"):
+            raise ValueError("new rows with batch axes need the result in memory: compute() it first")
+        value = self._map(operator.methodcaller(name, *arguments, **options), self._time_axis)
+        return value if axis == -1 else tree_map(lambda array: np.moveaxis(array, -1, axis), value)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name in ("names", "keys"):
+            return getattr(self._sample, name)
+        if name in ("summary", "to_frame", "broadcast"):
+            return lambda *arguments: getattr(self.compute(), name)(*arguments)
+        if callable(getattr(type(self._sample), name)):
+            return functools.partial(self._call, name)
+        rows_at = self._sample._labels.axis if name in PER_ROW else self._time_axis
+        return self._map(operator.attrgetter(name), rows_at)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.compute()[index]
+
+    def __iter__(self) -> Any:
+        return iter(self.compute())
+
+    def __repr__(self) -> str:
+        return f"<LazyResult: {type(self._sample).__name__} of shape {self.shape}>"
