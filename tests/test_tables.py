@@ -46,7 +46,7 @@ def test_agrees_with_statsmodels(table, panel, spec):
     fit = mf.formula(spec, table(gappy), weights="w")
     rows = panel.drop([3, 5] if "x" in spec else [5])
     peer = smf.wls(spec, rows, weights=rows.w).fit()
-    order = [[n.replace(" ", "") for n in peer.params.index].index(n.replace(" ", "")) for n in fit.names]
+    order = [[n.replace(" ", "") for n in peer.params.index].index(n.replace(" ", "").replace(".0", "")) for n in fit.names]
     close(fit.params, peer.params.to_numpy()[order])
     close(fit.stderr, peer.bse.to_numpy()[order])
     expected = peer.predict(panel[:9]).to_numpy(copy=True)

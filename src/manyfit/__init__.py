@@ -1,7 +1,7 @@
 """Linear regression with complete statistics, in batch, on NumPy, JAX and CuPy."""
 
-import importlib
-from typing import Any
+import importlib as _importlib
+from typing import Any as _Any
 
 from manyfit._backends.threads import thread_limit
 from manyfit._dask.lazy import LazyResult
@@ -44,7 +44,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> _Any:
     if name in ("plot", "xarray"):
-        return importlib.import_module(f"manyfit.{name}")
+        return _importlib.import_module(f"manyfit.{name}")
     raise AttributeError(f"module 'manyfit' has no attribute {name!r}")

@@ -155,7 +155,7 @@ def _histograms(names: tuple[str, ...], params: Any) -> Any:
             # A few wild fits would squeeze all the others into one bar.
             low, middle, high = np.quantile(values, [0.002, 0.5, 0.998], method="nearest")
             margin = 0.05 * (high - low) + 1e-5 * abs(middle)
-            ax.hist(values, int(np.clip(values.size**0.5, 5, 60)), (low - margin, high + margin))
+            ax.hist(values, int(np.clip(values.size**0.5, 5, 60)), range=(low - margin, high + margin))
             ax.axvline(middle, color="C3", linewidth=1.2)
             ax.set_xlabel(f"median {middle:.4g}")
         ax.set_title(name, **_PLAIN)

@@ -38,6 +38,8 @@ class Backend:
     widens_segment_sums = False
     #: Whether a sum along a strided axis adds its terms one by one.
     sums_in_sequence = False
+    #: Whether derivatives may be taken, so that every stored value has to be finite.
+    differentiable = False
     #: Whether work is left in one block, whatever its size.
     is_unbounded = False
 
@@ -91,6 +93,10 @@ class Backend:
         """`values`, laid out in memory as `like` is if that makes a difference."""
         return values
 
+    def scratch_like(self, values: Array) -> Array:
+        """An array to be filled in."""
+        return self.xp.empty_like(values)
+
     def across_batch(self, matrices: Array) -> Array:
         """Small matrices, laid out for loops that run across the batch."""
         return matrices
@@ -118,7 +124,13 @@ class Backend:
 
     def add_after_first(self, vectors: Array, rest: Array) -> Array:
         """`vectors`, which may be overwritten, plus `rest` from their second entry on."""
-        return self.assign(vectors, 1, vectors[..., 1:] + rest, -1)
+        later = vectors[..., 1:]
+        later += rest
+        return vectors
+
+    def mark_unless(self, mask: Array, status: Array, bit: int) -> Array:
+        """`status`, with `bit` set where `mask` is false."""
+        return self.xp.where(mask, status, status | bit)
 
     def triangles(self, size: int, ndim: int, dtype: DType) -> tuple[Array, Array]:
         """The identity matrix and the ones above its diagonal, with `ndim` more axes."""

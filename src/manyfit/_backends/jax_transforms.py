@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec
@@ -78,9 +77,7 @@ def _foldable(backend: Any, kernel: Kernel, options: Any, ndim: int) -> Kernel:
 
 
 def _zero_tangent(array: Array) -> Array:
-    if jnp.issubdtype(array.dtype, jnp.floating):
-        return jnp.zeros_like(array)
-    return np.zeros(array.shape, jax.dtypes.float0)
+    return SymbolicZero(jax.typeof(array).to_tangent_aval())
 
 
 @functools.lru_cache(maxsize=1024)

@@ -38,6 +38,7 @@ class JaxBackend(Backend):
 
     # A block within a block would be copied.
     blocks_per_solve = 1
+    differentiable = True
     xp = jnp
     device = None
     float32 = np.dtype(np.float32)
@@ -126,6 +127,9 @@ class JaxBackend(Backend):
             return math.inf
         # XLA spreads an operation over the cores only if it is fairly large.
         return (2**23 if self.on_cpu else 2**31) / np.dtype(dtype).itemsize
+
+    def scratch_like(self, values: Array) -> Array:
+        return jnp.zeros_like(values)
 
     def _vary(self, state: Tree) -> Tree:
         """Under `shard_map`, a loop's state must be typed as varying from the start."""

@@ -54,6 +54,10 @@ class NumpyBackend(IndexedBackend):
     def across_batch(self, matrices: Array) -> Array:
         return np.asfortranarray(matrices) if matrices.shape[-1] < FEW_ROWS else matrices
 
+    def mark_unless(self, mask: Array, status: Array, bit: int) -> Array:
+        # `where` takes several times longer than arithmetic on bytes.
+        return status | (~mask).view(np.uint8) * bit
+
     def join(self, parts: Sequence[Array]) -> Array:
         if len(parts) > 1:
             return super().join(parts)
@@ -69,6 +73,9 @@ class NumpyBackend(IndexedBackend):
     @functools.lru_cache(maxsize=256)  # noqa: B019  (there is one instance, and it never dies)
     def triangles(self, size: int, ndim: int, dtype: DType) -> tuple[Array, Array]:
         return super().triangles(size, ndim, dtype)
+
+    def has_values(self, values: Array) -> bool:
+        return isinstance(values, np.ndarray | np.generic)
 
     def to_host(self, values: Array) -> Any:
         return np.asarray(values)

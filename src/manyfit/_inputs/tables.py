@@ -35,7 +35,7 @@ def is_number(series: Any) -> bool:
 
 
 def numbers(series: Any) -> Operand:
-    """A column's values (n,). Nulls are gaps, and a NaN in a plain float column stays NaN."""
+    """A column's values (n,). Nulls are gaps. In pandas, NaN is how a float column holds one."""
     import narwhals as nw
 
     if series.dtype.is_temporal():
@@ -50,8 +50,7 @@ def numbers(series: Any) -> Operand:
         )
     if series.dtype == nw.Decimal:
         series = series.cast(nw.Float64)
-    plain = isinstance(getattr(series.to_native(), "dtype", None), np.dtype)
-    if plain or not series.null_count():
+    if not series.null_count():
         return Operand(series.to_numpy())
     filled = series.fill_null(False if series.dtype == nw.Boolean else 0)
     return Operand(filled.to_numpy(), None, series.is_null().to_numpy())

@@ -60,7 +60,7 @@ def _host(result: Any, name: str) -> Any:
 
 
 def _has_values(result: Any) -> bool:
-    return hasattr(result._anchor, "dtype") and result._be.has_values(result._anchor)
+    return result._be.has_values(result._anchor)
 
 
 def describe(result: Any, about: str, *shown: str) -> str:

@@ -50,7 +50,7 @@ def _by_columns(be: Backend, gram: Array, floor: Array | None) -> tuple[Array, A
         work = be.subtract_from(work, rest, work[:, j, None, ...] * ratio[rest, ...])
         return be.put(work, j, eye[j, ...] - ratio), pivots
 
-    work, pivots = be.loop(k - 1, eliminate, (work, xp.empty_like(work[0, ...])))
+    work, pivots = be.loop(k - 1, eliminate, (work, be.scratch_like(work[0, ...])))
     pivots = be.put(pivots, k - 1, pivot_of(k - 1, work)[0])
     work = be.put(work, k - 1, eye[k - 1, ...])
     order = (*range(2, ndim + 2), 0, 1)

@@ -14,7 +14,7 @@ from manyfit._solver.piece import Counts, Moments, Origins
 from manyfit._solver.precision import precision
 from manyfit._solver.solution import Design, Response, Solution, Tally, unshift
 from manyfit._status import INVALID, NEEDS_CARE, NEEDS_RESIDUALS, NONFINITE, TOO_FEW_ROWS, VOID
-from manyfit._tree import Array, joint_shape
+from manyfit._tree import Array
 
 
 class CheckedDesign(NamedTuple):
@@ -71,15 +71,15 @@ def solve_design(
     safe = is_safe(be, basis, squares, cost)
 
     # Squares overflow to infinity, never to NaN.
-    status = flag(be, ~safe, NEEDS_CARE) | flag(be, xp.isnan(be.sum(squares)), NONFINITE)
-    status = status | flag(be, counts.nobs == 0, TOO_FEW_ROWS)
+    status = xp.where(xp.isnan(be.sum(squares)), NONFINITE, flag(be, ~safe, NEEDS_CARE))
+    status = xp.where(counts.nobs == 0, TOO_FEW_ROWS, status)
     if counts.negative_weights is not None:
         status = status | flag(be, counts.negative_weights > 0, INVALID)
     if penalty is not None:
-        status = status | flag(be, penalty < 0, INVALID) | flag(be, xp.isinf(penalty), NONFINITE)
-        status = status | flag(be, xp.isnan(penalty), NONFINITE)
-    basis = be.only((status == 0)[..., None, None], basis)
-    design = Design(be.finite(origin), basis, xp.zeros_like(squares, dtype=xp.bool))
+        status = status | flag(be, penalty < 0, INVALID) | flag(be, ~xp.isfinite(penalty), NONFINITE)
+    if be.differentiable:
+        origin, basis = be.finite(origin), xp.where((status == 0)[..., None, None], basis, 0.0)
+    design = Design(origin, basis, xp.zeros_like(squares, dtype=xp.bool))
     return CheckedDesign(design, Tally(counts.nobs, be.finite(counts.log_weights)), squares, status)
 
 
@@ -96,32 +96,28 @@ def solve_response(
     assert yy is not None
     effects = be.matvec(basis.mT, moments.xy)
     shifted = be.matvec(basis, effects)
-    rss = yy - be.dot(effects, effects)
-    terms = yy + be.dot(shifted * shifted, checked.squares)
-
     in_range = (yy >= limits.smallest) & (yy <= 1 / limits.smallest)
-    # A zero may be a constant y or an underflow, which the pass over the residuals tells apart.
-    own = flag(be, ~in_range & (yy != 0), NEEDS_CARE) | flag(be, xp.isnan(yy), NONFINITE)
-    status = checked.status | own
-    status = status | flag(be, terms >= rss * (limits.rss_loss / growth), NEEDS_RESIDUALS)
-    status = status | flag(be, terms > rss * limits.residual_loss, NEEDS_CARE)
+    square = xp.where(in_range, yy, 1.0)
+    unit = xp.sqrt(square)
+    effects /= unit[..., None]
+    # Out of range this is at most 0, which fails the check unless y is all 0 too. That may be a
+    # constant or an underflow, which the pass over the residuals tells apart.
+    unexplained = be.cast(in_range, model.dtype) - be.dot(effects, effects)
+    terms = (yy + be.dot(shifted * shifted, checked.squares)) / square
 
-    unit = xp.sqrt(xp.where(in_range, yy, 1.0))
+    status = xp.where(xp.isnan(yy), checked.status | NONFINITE, checked.status)
+    status = be.mark_unless(terms < unexplained * (limits.rss_loss / growth), status, NEEDS_RESIDUALS)
+    status = be.mark_unless(terms <= unexplained * limits.residual_loss, status, NEEDS_CARE)
+
     params = unshift(be, checked.design.origin, shifted, 0 if origin is None else origin)
     if origin is not None:
         # The careful pass chooses its own origin, so fits cannot share one.
-        batch = joint_shape(status.shape, origin.shape)
-        origin, unit = be.broadcast(be.finite(origin), batch), be.broadcast(unit, batch)
-    usable = status & (VOID | NEEDS_CARE) == 0
-    inverse = 1 / unit
-    return Response(
-        origin,
-        unit,
-        be.only(usable[..., None], params),
-        be.only(usable[..., None], effects * inverse[..., None]),
-        be.only(usable, rss * (inverse * inverse)),
-        status,
-    )
+        origin, unit = be.broadcast(be.finite(origin), status.shape), be.broadcast(unit, status.shape)
+    if be.differentiable:
+        usable = status & (VOID | NEEDS_CARE) == 0
+        params, effects = (xp.where(usable[..., None], v, 0.0) for v in (params, effects))
+        unexplained = xp.where(usable, unexplained, 0.0)
+    return Response(origin, unit, params, effects, unexplained, status)
 
 
 def fast_pass(

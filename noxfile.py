@@ -1,0 +1,125 @@
+"""Tasks for developers and CI. `nox -l` lists them."""
+
+import re
+import tempfile
+from pathlib import Path
+
+import nox
+
+nox.needs_version = ">=2025.2.9"
+nox.options.default_venv_backend = "uv|virtualenv"
+nox.options.reuse_venv = "yes"
+nox.options.sessions = ["lint", "types", "numpy", "strict", "jax", "examples", "docs", "package"]
+
+PROJECT = nox.project.load_toml("pyproject.toml")
+ADAPTERS = "plot,tables,xarray,dask"
+
+
+def group(*names):
+    return nox.project.dependency_groups(PROJECT, *names)
+
+
+def pytest(session, backends, *more):
+    session.run("pytest", "-q", "-n", "auto", f"--backend={backends}", *more, *session.posargs)
+
+
+@nox.session
+def numpy(session):
+    """Everything on NumPy, with the adapters and the docstrings' examples."""
+    session.install("-e", f".[test,{ADAPTERS}]", *group("adapters"))
+    pytest(session, "numpy", "tests", "--doctest-modules", "src/manyfit", "--ignore=src/manyfit/_backends")
+
+
+@nox.session
+def strict(session):
+    """The array core on array-api-strict, on a device that refuses host copies."""
+    session.install("-e", ".[test]", "array-api-strict")
+    pytest(session, "strict")
+
+
+@nox.session
+def jax(session):
+    """JAX on the CPU: eager and jitted, with and without x64."""
+    session.install("-e", ".[test,jax]", "array-api-strict")
+    session.env["JAX_PLATFORMS"] = "cpu"
+    pytest(session, "jax,jax-jit,jax32,jax32-jit")
+
+
+@nox.session(python="3.11")
+def oldest(session):
+    """The oldest Python, with the NumPy and JAX that it gets."""
+    session.install("-e", ".[test,jax]")
+    pytest(session, "numpy")
+    pytest(session, "jax-jit", "-k", "f64 and (exact_arithmetic or test_groups)")
+
+
+def cuda_version(session):
+    try:
+        report = session.run("nvidia-smi", external=True, silent=True, log=False)
+    except nox.command.CommandFailed:
+        session.skip("no GPU")
+    return 13 if int(re.search(r"CUDA Version: (\d+)", report)[1]) >= 13 else 12
+
+
+@nox.session
+def cupy(session):
+    """CuPy on a GPU."""
+    session.install("-e", f".[test,cuda{cuda_version(session)}]")
+    session.run("pytest", "-q", "--backend=cupy", *session.posargs)
+
+
+@nox.session(name="jax-gpu")
+def jax_gpu(session):
+    """JAX on a GPU."""
+    cuda = cuda_version(session)
+    session.install("-e", f".[test,cuda{cuda}]", f"jax[cuda{cuda}]")
+    session.run("pytest", "-q", "--backend=jax-gpu,jax32-gpu", *session.posargs)
+
+
+@nox.session
+def lint(session):
+    """Style, and the direction of imports."""
+    session.install("-e", ".", "ruff", "import-linter")
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("lint-imports")
+
+
+@nox.session
+def types(session):
+    """mypy on the source."""
+    session.install("-e", ".", "mypy")
+    session.run("mypy")
+
+
+@nox.session
+def examples(session):
+    """Every example in the README and the manual, and a short run of the benchmarks."""
+    session.install("-e", f".[test,jax,{ADAPTERS}]", "optax", *group("adapters"))
+    session.run("pytest", "-q", "-n", "auto", "docs/test_examples.py", *session.posargs)
+
+
+@nox.session
+def docs(session):
+    """Build the manual in docs/_build."""
+    session.install("-e", f".[{ADAPTERS}]", *group("docs"))
+    session.run("sphinx-build", "-q", "-W", "--keep-going", "docs", "docs/_build")
+
+
+@nox.session(reuse_venv=False)
+def package(session):
+    """Run the README's example from a wheel and from a git URL, away from the checkout."""
+    root = Path.cwd()
+    example = re.search(r"```python\n(.*?)```", (root / "README.md").read_text("utf-8"), re.S)[1]
+    session.install("uv")
+    with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
+        session.run("uv", "build", "-q", "--wheel", "-o", folder, str(root))
+        for source in (str(next(Path(folder).glob("*.whl"))), f"git+{root.as_uri()}"):
+            session.run("uv", "run", "--isolated", "--no-project", "--with", source, "python", "-I", "-c", example)
+
+
+@nox.session
+def bench(session):
+    """The benchmarks. Arguments after -- go to `python -m benchmarks`."""
+    session.install("-e", f".[test,jax,{ADAPTERS}]", *group("bench"))
+    session.run("python", "-m", "benchmarks", *session.posargs)

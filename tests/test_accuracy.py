@@ -1,0 +1,91 @@
+"""A fit marked ok is as accurate as its data allows. The oracle is rational arithmetic."""
+
+import numpy as np
+import pytest
+from helpers import X5, Y5, agrees_with_exact, close, exact, host
+from sweep import bound_ratio, conditioned, kahan
+
+import manyfit as mf
+from manyfit import Status
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("family", [conditioned, kahan])
+def test_condition_numbers_from_one_to_the_limit(xp, dtype, rng, family):
+    eps = np.finfo(dtype).eps
+    conditions = np.geomspace(1, 1 / eps, 70)
+    X = np.array([family(rng, 24, 5, condition) for condition in conditions]).astype(dtype)
+    y = (X.sum(-1) + 10 ** rng.uniform(-7, 0, (70, 1)) * rng.normal(size=(70, 24))).astype(dtype)
+    fit = xp.ols(X, y)
+    ok, params, stderr = host(fit.ok), host(fit.params), host(fit.stderr)
+    assert ok[conditions < 0.001 / eps].all()
+    assert (host(fit.status)[~ok] == Status.RANK_DEFICIENT).all()
+    for i in np.flatnonzero(ok):
+        assert bound_ratio(X[i], y[i], params[i], stderr[i]) <= 1, conditions[i]
+
+
+@pytest.mark.core
+def test_rounded_dependence_is_found(xp, dtype, rng):
+    celsius, start = (rng.normal(15, 8, (2, 200, 60)) * [[[1]], [[1e5]]]).astype(dtype)
+    other = rng.normal(size=(200, 60)).astype(dtype)
+    designs = [
+        [celsius, other, celsius * dtype(1.8) + 32, start],
+        [celsius + dtype(273.15), other, celsius, start],
+        [start, start + celsius, celsius, other],
+    ]
+    fit = xp.ols(np.moveaxis(np.array(designs), 1, -1), celsius + other + rng.normal(size=60).astype(dtype))
+    assert (host(fit.aliased) == [False, False, False, True, False]).all()
+
+
+@pytest.mark.core
+def test_float32_data_as_gpu_users_have_it(xp, rng):
+    years, noise = np.arange(1981, 2021), rng.normal(size=40)
+    kelvin = np.float32(288 + 0.02 * (years - 2000) + 0.1 * noise)
+    for X in (np.float32(years), np.float32([years, years**2]).T, np.int32(1_700_000_000 + 3 * years)):
+        fit = xp.ols(X, kelvin)
+        assert host(fit.params).dtype == np.float32 and host(fit.ok)
+        agrees_with_exact(fit, X, kelvin, 1e-4)
+    # Each group spans a minute, and they are years apart.
+    seconds = np.int32(1_600_000_000 + 10**8 * (years % 2) + years)
+    fit = xp.grouped(seconds, kelvin, years % 2, 2)
+    agrees_with_exact(fit[1], seconds[::2], kelvin[::2], 1e-4)
+    agrees_with_exact(xp.ols(kelvin, seconds - 10**8 * np.int32(years % 2)), kelvin, 1_600_000_000 + years, 1e-4)
+
+
+@pytest.mark.core
+def test_float32_sums_over_ten_million_rows(xp, rng):
+    x = rng.random(10_000_000, np.float32) + 280
+    y = 0.5 * x + rng.random(x.size, np.float32)
+    slope, intercept = np.polyfit(x.astype(float) - 280, y.astype(float), 1)
+    rse = np.std(y - slope * (x.astype(float) - 280) - intercept)
+    fits = [xp.line(x, y)]
+    if xp.name != "strict":
+        fits += [xp.grouped(x, y, np.zeros(x.size, np.int32), 1)[0], xp.ols(x, np.column_stack([y, y]), axis=0)[1]]
+    for fit in fits:
+        close([host(fit.params)[1], host(fit.rse), host(fit.nobs)], [slope, rse, 1e7], 2e-5)
+
+
+def test_nanosecond_timestamps(xp):
+    for kind in (np.int64, np.uint64):
+        x = kind(17 * 10**17) + X5.astype(kind)
+        fit = xp.line(x, Y5)
+        close([host(fit.slope), host(fit.r2), host(fit.predict(x[:1]))[0]], [1.3, 0.79716981, 1.8], 1e-8)
+
+
+def test_extreme_weights(xp, rng):
+    X, y = rng.normal(size=(20, 2)), rng.normal(size=20)
+    weights = 10 ** rng.uniform(-8, 8, 20)
+    agrees_with_exact(xp.ols(X, y, weights=weights), X, y, 1e-9, weights=weights)
+
+
+def test_neighbours_blocks_and_threads_do_not_matter(rng, monkeypatch):
+    X, y = rng.normal(size=(3000, 30, 3)) + 100, rng.normal(size=(3000, 30))
+    X[::7, :, 2] = X[::7, :, 1] + 1e-7 * X[::7, :, 2]
+    whole = mf.ols(X, y)
+    monkeypatch.setattr("manyfit._backends.NUMPY.block_bytes", 20_000)
+    for threads in (1, 3):
+        with mf.thread_limit(threads):
+            close((mf.ols(X, y).params - whole.params) / whole.stderr, 0, atol=1e-12)
+    for i in (0, 1):
+        close(mf.ols(X[i], y[i]).stderr[1:], whole.stderr[i, 1:], 1e-12)
+        close(whole.stderr[i, 1:], exact(X[i], y[i]).stderr[1:], 1e-12)

@@ -1,0 +1,248 @@
+"""A fit inside JAX's transforms."""
+
+import functools
+import os
+import pickle
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from helpers import ROOT, X5, Y5, close, realistic, same_fit
+
+import manyfit as mf
+
+pytestmark = pytest.mark.jax
+
+
+def directional(function, arrays, directions, step):
+    """A fourth-order central difference, on NumPy."""
+
+    def at(t):
+        return function(*(array + t * step * d for array, d in zip(arrays, directions, strict=True)))
+
+    return (8 * (at(1) - at(-1)) - (at(2) - at(-2))) / (12 * step)
+
+
+def flat(values):
+    xp = values[0].__array_namespace__()
+    return xp.concat([xp.reshape(value, (-1,)) for value in values])
+
+
+def dense_outputs(X, y, w):
+    fit = mf.ols(X, y, weights=w)
+    names = "params stderr pvalue cov rss tss rse r2 r2_adj f f_pvalue aic vif anova_ss".split()
+    interval = fit.predict_interval(X[0, :2], "prediction", weights=2.0)
+    return flat([*(getattr(fit, n) for n in names), fit.conf_int(), *interval, fit.test(np.eye(3)[1:], 1).pvalue])
+
+
+def robust_outputs(X, y, w):
+    fit = mf.ols(X[0], y, weights=w[0], cov_type="HC3")
+    return flat([fit.stderr, fit.f, mf.ols(X[0], y, weights=w[0], cov_type=mf.HAC(2)).stderr])
+
+
+def partial_outputs(X, y, w):
+    result = mf.pearson(X[..., 0], y, X[0, :, 1], weights=w[0])
+    return flat([result.r, result.pvalue, result.conf_int()])
+
+
+def diagnostic_outputs(X, y, w):
+    d = mf.diagnose(X, y, weights=w)
+    return flat([d.residuals, d.cooks, d.dffits, d.durbin_watson, d.breusch_pagan.statistic])
+
+
+def grouped_outputs(X, y, w):
+    cov_type = mf.Cluster(np.arange(24) // 5)
+    fit = mf.grouped(X.reshape(24, 2), y.reshape(24), np.arange(24) % 2, weights=w.reshape(24), cov_type=cov_type)
+    return flat([fit.params, fit.stderr, fit.r2])
+
+
+def rolling_outputs(X, y, w):
+    fit = mf.rolling(X[0], y, 7, weights=w)[:, 6:]
+    return flat([fit.params, fit.stderr, fit.r2, fit.loglik])
+
+
+def ridge_outputs(X, y, w, rows=12):
+    xp = X.__array_namespace__()
+    X = xp.concat([X, xp.sin(X), xp.cos(X)], axis=-1)[:, :rows]
+    fit = mf.ridge(X, y[:, :rows], w[:, -1], weights=w[:, :rows])
+    return flat([fit.params, fit.rss, fit.r2, fit.df_effective, fit.loo_mse, fit.predict(X[0])])
+
+
+OUTPUTS = {
+    "dense": dense_outputs,
+    "robust": robust_outputs,
+    "partial": partial_outputs,
+    "diagnose": diagnostic_outputs,
+    "grouped": grouped_outputs,
+    "rolling": rolling_outputs,
+    "ridge": ridge_outputs,
+    "wide-ridge": functools.partial(ridge_outputs, rows=4),
+}
+
+
+def point(rng):
+    arrays = (rng.normal(size=(2, 12, 2)) + 3, rng.normal(size=(2, 12)), rng.uniform(1, 2, (2, 12)))
+    return arrays, tuple(rng.normal(size=array.shape) for array in arrays)
+
+
+@pytest.mark.parametrize("name", OUTPUTS)
+def test_first_derivatives(jax, rng, name):
+    function, (arrays, directions) = OUTPUTS[name], point(rng)
+    expected = directional(function, arrays, directions, 1e-4)
+    mix = rng.normal(size=expected.shape)
+
+    @jax.jit
+    def both_modes(arrays):
+        _, linear = jax.linearize(function, *arrays)
+        return linear(*directions), jax.linear_transpose(linear, *arrays)(mix)
+
+    forward, backward = both_modes(arrays)
+    close(forward, expected, 1e-6, 1e-8)
+    close(sum((b * d).sum() for b, d in zip(backward, directions, strict=True)), expected @ mix, 1e-6)
+
+
+@pytest.mark.parametrize("layout", ["ols", "rolling"])
+def test_second_derivatives(jax, rng, layout):
+    arrays, directions = point(rng)
+
+    def loss(X, y, w):
+        fit = mf.ols(X, y, weights=w, cov_type="HC1") if layout == "ols" else mf.rolling(X, y, 9, weights=w)[:, -1]
+        return fit.params.sum() + fit.stderr.sum() + fit.r2.sum()
+
+    def slope(*arrays):
+        return sum((g * d).sum() for g, d in zip(jax.grad(loss, (0, 1, 2))(*arrays), directions, strict=True))
+
+    expected = directional(lambda *a: directional(loss, a, directions, 1e-3), arrays, directions, 1e-3)
+    forward, backward = jax.jit(lambda *a: (jax.jvp(slope, a, directions)[1], jax.grad(slope, (0, 1, 2))(*a)))(*arrays)
+    close(forward, expected, 1e-6)
+    close(sum((b * d).sum() for b, d in zip(backward, directions, strict=True)), expected, 1e-6)
+
+
+def test_tied_singular_values(jax):
+    X, y = np.array([[1.0, 1], [-1, 1], [1, -1], [-1, -1]]), np.array([3.0, 1, 4, 8])
+    gradient = jax.jit(jax.grad(lambda X: mf.ols(X, y, intercept=False).params[0]))(X)
+    close(gradient, [[1.5, 0.5], [0.5, -0.5], [0.75, 0.5], [1.25, -0.5]])
+
+
+def test_flagged_fits_and_removed_rows_do_not_spoil_gradients(jax, rng):
+    X, y = rng.normal(size=(9, 8, 2)), rng.normal(size=(9, 8))
+    weights = np.ones((9, 8))
+    X[0, 0], y[0, 0], weights[0, 0] = np.nan, np.nan, 0
+    y[1], X[2, :, 1], y[3], X[4, 1, 1], y[5, 2] = X[1, :, 0], X[2, :, 0], 2.0, np.nan, np.inf
+    weights[6, 0], weights[7], weights[8, 3:] = -1, 0, 0
+
+    def loss(shift, X, y, weights):
+        fit = mf.ols(X + shift, y + shift, weights=weights)
+        values = fit.params.sum(-1) + fit.stderr.sum(-1) + fit.pvalue[:, 1] + fit.r2_adj + fit.predict(X[1]).sum(-1)
+        return jax.numpy.where(fit.ok, values, 0).sum() + fit.params[2, 1], fit.ok
+
+    gradients, ok = jax.jit(jax.grad(loss, (0, 1, 2, 3), has_aux=True))(0.0, X, y, weights)
+    assert ok.tolist() == [True, True] + [False] * 7
+    assert all(np.isfinite(gradient).all() for gradient in gradients)
+    assert not any(gradient[0, 0].any() or gradient[3:].any() for gradient in gradients[1:])
+    close(gradients[2][2], np.linalg.pinv(np.column_stack([np.ones(8), X[2, :, 0]]))[1])
+
+
+def test_gradient_of_a_p_value_at_t_zero(jax):
+    gradient = jax.jit(jax.grad(lambda y: mf.line(X5, y).slope_pvalue))(np.array([1.0, 2, 0, 2, 1]))
+    assert np.isfinite(gradient).all()
+
+
+def test_debug_nans_is_quiet(jax, rng):
+    X, y = map(jax.numpy.asarray, realistic(rng, (3,), 10, 2))
+    with jax.debug_nans(True):
+        assert np.isfinite(jax.grad(lambda y: mf.ols(X, y).pvalue.sum())(y)).all()
+
+
+def test_vmap_scan_checkpoint_and_pytrees(jax, rng):
+    X, y = realistic(rng, (3, 1), 10, 2)[0], rng.normal(size=(4, 10))
+    X[0, 0, :, 1] = X[0, 0, :, 0]
+    expected = mf.ols(X, y)
+    mapped = jax.jit(jax.vmap(jax.vmap(mf.ols, (None, 1)), (0, None)))(X[:, 0], y.T)
+    assert isinstance(mapped, mf.Fit) and mapped.shape == (3, 4) and "shape (3, 4)" in repr(mapped)
+    same_fit(pickle.loads(pickle.dumps(mapped)), expected)
+    close(jax.vmap(lambda fit: fit.stderr, 1, 1)(expected.broadcast()), expected.stderr)
+    step = jax.checkpoint(lambda total, y: (total + mf.ols(X[1, 0], y).rss, mf.ols(X[1, 0], y)))
+    total, stacked = jax.lax.scan(step, 0.0, y)
+    close(total, expected.rss[1].sum())
+    close(stacked.params, expected.params[1])
+    assert "without values" in repr(jax.eval_shape(mf.ols, X, y))
+
+
+def test_an_unmapped_design_is_factorised_once(jax):
+    text = str(jax.make_jaxpr(jax.vmap(lambda y: mf.ols(np.ones((50, 6)), y).params))(np.ones((977, 50))))
+    assert "977,7]" in text and not re.search(r"977,7,7|7,7,977|977,50,6", text)
+
+
+def test_vmap_over_groups_and_windows(jax, rng):
+    (X, y), groups = realistic(rng, (2,), 30, 1), rng.integers(0, 3, (2, 30))
+    fits = jax.jit(jax.vmap(lambda X, y, g: (mf.grouped(X, y, g, 3), mf.rolling(X, y, 8))))(X, y, groups)
+    same_fit(fits[0][1], mf.grouped(X[1], y[1], groups[1], 3))
+    same_fit(fits[1], mf.rolling(X, y, 8))
+    with pytest.raises(ValueError, match="num_groups"):
+        jax.jit(mf.grouped)(X[0], y[0], groups[0])
+
+
+def test_a_second_call_does_not_compile(jax, caplog):
+    def call(shift):
+        fit = mf.line(jax.numpy.asarray(X5 + shift), Y5)
+        return fit.stderr, fit.conf_int(0.9 + shift / 100), fit.predict([shift])
+
+    call(0.0)
+    with jax.log_compiles(True):
+        call(1.0)
+    assert not caplog.records
+
+
+def test_export_with_a_symbolic_batch(jax, rng):
+    X, y = realistic(rng, (5,), 10, 2)
+    X[0, :, 1] = 1
+    (b,) = jax.export.symbolic_shape("b")
+    specs = jax.ShapeDtypeStruct((b, 10, 2), float), jax.ShapeDtypeStruct((b, 10), float)
+    exported = jax.export.export(jax.jit(lambda X, y: mf.ols(X, y).stderr))(*specs)
+    close(exported.call(X, y), mf.ols(X, y).stderr)
+
+
+@pytest.mark.parametrize("p", [3, 40])
+def test_lowering_for_cuda(jax, p):
+    def loss(X, y):
+        return mf.ols(X, y, cov_type="HC3").pvalue.sum() + mf.ridge(X, y, 1.0).loo_mse.sum()
+
+    specs = [jax.ShapeDtypeStruct(shape, np.float32) for shape in [(1000, 100, p), (1000, 100)]]
+    with jax.default_matmul_precision("bfloat16"):
+        traced = jax.jit(jax.value_and_grad(loss, (0, 1))).trace(*specs)
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    dots = [line for line in text.splitlines() if "dot_general" in line]
+    assert dots and all("precision = [HIGHEST, HIGHEST]" in line for line in dots)
+    # Factorisations and host callbacks would be custom calls.
+    assert set(re.findall(r"custom_call @(\w+)", text)) <= {"AllocateBuffer"}
+
+
+def test_numpy_timestamps_beside_float32_arrays(jax):
+    with jax.enable_x64(False):
+        y = jax.numpy.asarray(Y5)
+        for x, step in [(1.7e9 + X5, 1), (np.int64(1.7e12 + 1000 * X5), 1000)]:
+            fit = mf.line(x, y)
+            close([fit.slope * step, fit.slope_stderr * step], [1.3, 0.37859389], 1e-5)
+            close(fit.predict(x[:1] + 9 * step), [13.5], 1e-5)
+            assert fit.slope.dtype == np.float32
+
+
+def run_script(name, **environment):
+    paths = os.pathsep.join([str(ROOT / "src"), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
+    environment = os.environ | environment | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": paths}
+    result = subprocess.run([sys.executable, *name], env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+def test_results_are_pytrees_whichever_is_imported_first(jax):
+    for imports in ("jax, manyfit", "manyfit, jax"):
+        fit = "manyfit.line([1, 2, 3], [2, 4, 7])"
+        run_script(["-c", f"import {imports}; assert jax.jit(lambda fit: fit.slope)({fit}) == 2.5"])
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map"])
+def test_sharded_batches_stay_sharded(jax, mode):
+    run_script([str(ROOT / "tests" / "sharding.py"), mode], XLA_FLAGS="--xla_force_host_platform_device_count=4")
