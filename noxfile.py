@@ -27,7 +27,14 @@ def pytest(session, backends, *more):
 def numpy(session):
     """Everything on NumPy, with the adapters and the docstrings' examples."""
     session.install("-e", f".[test,{ADAPTERS}]", *group("adapters"))
-    pytest(session, "numpy", "tests", "--doctest-modules", "src/manyfit", "--ignore=src/manyfit/_backends")
+    pytest(
+        session,
+        "numpy",
+        "tests",
+        "--doctest-modules",
+        "src/manyfit",
+        "--ignore=src/manyfit/_backends",
+    )
 
 
 @nox.session
@@ -115,7 +122,18 @@ def package(session):
     with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
         session.run("uv", "build", "-q", "--wheel", "-o", folder, str(root))
         for source in (str(next(Path(folder).glob("*.whl"))), f"git+{root.as_uri()}"):
-            session.run("uv", "run", "--isolated", "--no-project", "--with", source, "python", "-I", "-c", example)
+            session.run(
+                "uv",
+                "run",
+                "--isolated",
+                "--no-project",
+                "--with",
+                source,
+                "python",
+                "-I",
+                "-c",
+                example,
+            )
 
 
 @nox.session

@@ -9,7 +9,7 @@ import platform
 from pathlib import Path
 
 from benchmarks import adapters, dense, footprint, inference, layouts, transforms
-from benchmarks.harness import Library, installed, report
+from benchmarks.harness import Library, gpu_libraries, installed, report
 
 BOTH = ("numpy", "jax")
 # Each suite's title, its jobs, and the back ends that it runs on.
@@ -46,17 +46,10 @@ class Run:
         return max(2, round(size * self.scale))
 
 
-def gpu_libraries():
-    found = []
-    if installed("cupy") and __import__("cupy").is_available():
-        found.append("cupy")
-    if installed("jax") and __import__("jax").default_backend() == "gpu":
-        found.append("jax")
-    return found
-
-
 def header(run):
-    versions = [f"{name} {importlib.metadata.version(name)}" for name in ("numpy", "jax") if installed(name)]
+    versions = [
+        f"{name} {importlib.metadata.version(name)}" for name in ("numpy", "jax") if installed(name)
+    ]
     hardware = f"{os.cpu_count()} {platform.machine()} cores"
     if run.gpu and installed("jax"):
         hardware += " and " + __import__("jax").devices()[0].device_kind
@@ -73,7 +66,13 @@ def lines(options):
         jax.config.update("jax_default_matmul_precision", "highest")
     found = gpu_libraries() if "device" in options.suites else []
     run = Run(options.scale, options.seed, bool(found))
-    suites = SUITES | {"device": ("Dense batches on a GPU" if found else "Rehearsal on the CPU", dense.on_device, found or BOTH)}
+    suites = SUITES | {
+        "device": (
+            "Dense batches on a GPU" if found else "Rehearsal on the CPU",
+            dense.on_device,
+            found or BOTH,
+        )
+    }
     if "device" in options.suites and not found:
         run.scale /= 100
     yield from header(run)
@@ -84,7 +83,9 @@ def lines(options):
         title, jobs, libraries = suites[name]
         for library in libraries:
             if options.backend in (None, library) and installed(library):
-                table = report(f"{title}, {NAMES[library]}", jobs(Library(library), run), options.all_peers)
+                table = report(
+                    f"{title}, {NAMES[library]}", jobs(Library(library), run), options.all_peers
+                )
                 yield next(table)
                 if jobs.__doc__:
                     yield inspect.getdoc(jobs) + "\n"
@@ -94,11 +95,18 @@ def lines(options):
 def main(arguments=None):
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     choices = [*SUITES, *OTHERS, "device"]
-    parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of {', '.join(choices)}; by default all but device")
+    parser.add_argument(
+        "suites",
+        nargs="*",
+        metavar="suite",
+        help=f"any of {', '.join(choices)}; by default all but device",
+    )
     parser.add_argument("--backend", choices=NAMES)
     parser.add_argument("--scale", type=float, default=1, help="multiplies the batch sizes")
     parser.add_argument("--seed", type=int, default=2027, help="draws the random sizes")
-    parser.add_argument("--all-peers", action="store_true", help="show every peer, not only the fastest")
+    parser.add_argument(
+        "--all-peers", action="store_true", help="show every peer, not only the fastest"
+    )
     parser.add_argument("--output", type=Path, help="also write the tables here")
     options = parser.parse_args(arguments)
     if unknown := set(options.suites) - set(choices):

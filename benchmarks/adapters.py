@@ -15,17 +15,24 @@ def tables(library, run):
 
     X, y, codes = grouped_data(run.scaled(2_000_000), 3)
     frame, names = table(X, y, codes)
-    spec, expected = "y ~ " + " + ".join(names), np.array([coefficients(X[codes == g], y[codes == g]) for g in range(SAMPLE)])
+    spec, expected = (
+        "y ~ " + " + ".join(names),
+        np.array([coefficients(X[codes == g], y[codes == g]) for g in range(SAMPLE)]),
+    )
     pandas_frame = frame.to_pandas()
     sample = pandas_frame[codes < 100]
     report = pds.lin_reg_report(*names, target="y", add_bias=True)
     peers = {
         "polars-ds": Peer(
             lambda: frame.group_by("g").agg(b=report).explode("b").unnest("b"),
-            tidy=lambda f: np.roll(f.sort("g", maintain_order=True)["beta"].to_numpy().reshape(-1, 4), 1, 1),
+            tidy=lambda f: np.roll(
+                f.sort("g", maintain_order=True)["beta"].to_numpy().reshape(-1, 4), 1, 1
+            ),
         ),
         "statsmodels": Peer(
-            lambda: sample.groupby("g").apply(lambda rows: smf.ols(spec, rows).fit().params).to_numpy(),
+            lambda: (
+                sample.groupby("g").apply(lambda rows: smf.ols(spec, rows).fit().params).to_numpy()
+            ),
             (codes.max() + 1) / 100,
             by_hand=True,
         ),
@@ -51,6 +58,16 @@ def cubes(library, run):
             result = mf.xarray.line("time", cube, "time", nan_policy="omit")
             return result[["params", "slope_stderr"]].compute().params.values.reshape(-1, 2)
 
-        polyfit = Peer(lambda cube=cube: cube.polyfit("time", 1).polyfit_coefficients.values.reshape(2, -1)[::-1].T)
+        polyfit = Peer(
+            lambda cube=cube: (
+                cube.polyfit("time", 1).polyfit_coefficients.values.reshape(2, -1)[::-1].T
+            )
+        )
         expected = sample_params(months[:, None], values[:, 0].T)
-        yield Job(f"Trends of a cube {whole.shape}, chunked in {name}", ours, expected, {"xarray polyfit": polyfit}, 5)
+        yield Job(
+            f"Trends of a cube {whole.shape}, chunked in {name}",
+            ours,
+            expected,
+            {"xarray polyfit": polyfit},
+            5,
+        )

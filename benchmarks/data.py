@@ -2,7 +2,13 @@
 
 import numpy as np
 
-DENSE_SHAPES = [(100_000, 100, 1), (100_000, 20, 3), (20_000, 100, 4), (2000, 500, 16), (100, 2000, 64)]
+DENSE_SHAPES = [
+    (100_000, 100, 1),
+    (100_000, 20, 3),
+    (20_000, 100, 4),
+    (2000, 500, 16),
+    (100, 2000, 64),
+]
 SAMPLE = 20
 
 
@@ -11,7 +17,9 @@ def tolerance(dtype):
 
 
 def label(shape, dtype=np.float64):
-    return " x ".join(f"{size:,}" for size in shape) + (", float32" if np.dtype(dtype) == np.float32 else "")
+    return " x ".join(f"{size:,}" for size in shape) + (
+        ", float32" if np.dtype(dtype) == np.float32 else ""
+    )
 
 
 def realistic(fits, n, p, dtype=np.float64, seed=0, shared=False):
@@ -22,8 +30,12 @@ def realistic(fits, n, p, dtype=np.float64, seed=0, shared=False):
     X *= 0.5**0.5
     slopes = rng.standard_normal((fits, p), dtype)
     y = slopes @ X.T if shared else (X @ slopes[..., None])[..., 0]
-    r2 = rng.permutation(np.linspace(0.1, 0.999, fits + 2)[1:-1] if fits < 3 else np.linspace(0.1, 0.999, fits))
-    y += rng.standard_normal((fits, n), dtype) * (y.std(1) * np.sqrt(1 / r2 - 1))[:, None].astype(dtype)
+    r2 = rng.permutation(
+        np.linspace(0.1, 0.999, fits + 2)[1:-1] if fits < 3 else np.linspace(0.1, 0.999, fits)
+    )
+    y += rng.standard_normal((fits, n), dtype) * (y.std(1) * np.sqrt(1 / r2 - 1))[:, None].astype(
+        dtype
+    )
     X += rng.uniform(50, 150, p).astype(dtype)
     y += 100
     return X, y
@@ -44,7 +56,9 @@ def coefficients(X, y):
 
 
 def sample_params(X, y):
-    return np.array([coefficients(X if X.ndim == 2 else X[i], y[i]) for i in range(min(SAMPLE, len(y)))])
+    return np.array(
+        [coefficients(X if X.ndim == 2 else X[i], y[i]) for i in range(min(SAMPLE, len(y)))]
+    )
 
 
 def read(fit):

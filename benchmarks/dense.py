@@ -4,7 +4,15 @@ import numpy as np
 
 import manyfit as mf
 from benchmarks import peers
-from benchmarks.data import DENSE_SHAPES, label, read, realistic, sample_params, tolerance, with_ones
+from benchmarks.data import (
+    DENSE_SHAPES,
+    label,
+    read,
+    realistic,
+    sample_params,
+    tolerance,
+    with_ones,
+)
 from benchmarks.harness import Job, Peer, installed
 
 
@@ -33,7 +41,9 @@ def odd_sizes(library, run):
     rng = np.random.default_rng(run.seed)
     for i, (fits, n, p) in enumerate(DENSE_SHAPES):
         fits, n, p = (max(1, round(size * 2 ** rng.uniform(-0.7, 0.7))) for size in (fits, n, p))
-        yield job(library, (run.scaled(fits), n, p), (np.float64, np.float32)[i % 2], peers.cpu_peers)
+        yield job(
+            library, (run.scaled(fits), n, p), (np.float64, np.float32)[i % 2], peers.cpu_peers
+        )
 
 
 def on_device(library, run):
@@ -42,8 +52,12 @@ def on_device(library, run):
     for (fits, n, p), dtype in [*shapes, ((100_000, 100, 4), np.float32)]:
         fits = run.scaled(10 * fits)
         # Drawing gigabytes of random numbers would take longer than all the fits.
-        data = tuple(np.resize(a, (fits, *a.shape[1:])) for a in realistic(max(fits // 50, 1), n, p, dtype))
-        result = job(library, (fits, n, p), dtype, lambda X, y: peers.device_peers(X, y, run.gpu), data=data)
+        data = tuple(
+            np.resize(a, (fits, *a.shape[1:])) for a in realistic(max(fits // 50, 1), n, p, dtype)
+        )
+        result = job(
+            library, (fits, n, p), dtype, lambda X, y: peers.device_peers(X, y, run.gpu), data=data
+        )
         arrays = [library.array(a) for a in data]
         result.floor = lambda arrays=arrays: [a.copy() for a in arrays]
         yield result
@@ -55,9 +69,21 @@ def ill_conditioned(library, run):
     clean = library.array(X.copy()), library.array(y)
     for name, rows, target in [("1%", slice(0, None, 100), 0.5), ("All", slice(None), 1 / 3)]:
         X[rows, :, 1] = X[rows, :, 0] + 1e-4 * X[rows, :, 1]
-        result = job(library, shape, np.float64, lambda X, y: {}, target, f"{name} of {label(shape)} ill-conditioned", (X, y))
+        result = job(
+            library,
+            shape,
+            np.float64,
+            lambda X, y: {},
+            target,
+            f"{name} of {label(shape)} ill-conditioned",
+            (X, y),
+        )
         if name == "1%":
-            result.peers = {"manyfit on a clean batch": Peer(lambda: read(mf.ols(*clean)), tidy=lambda _, r=result: r.expected)}
+            result.peers = {
+                "manyfit on a clean batch": Peer(
+                    lambda: read(mf.ols(*clean)), tidy=lambda _, r=result: r.expected
+                )
+            }
         elif installed("lineax"):
             result.peers = {"Lineax QR": peers.jax_peers(with_ones(X), y)["Lineax QR"]}
         yield result
@@ -87,7 +113,12 @@ def extremes(library, run):
         "One line, 200",
         lambda: with_errors(mf.line(x_, y_), "params", "slope_stderr"),
         sample_params(X[:, :1], y[None])[0],
-        {"scipy.stats.linregress": Peer(lambda: scipy.stats.linregress(x, y), tidy=lambda f: np.array([f.intercept, f.slope]))},
+        {
+            "scipy.stats.linregress": Peer(
+                lambda: scipy.stats.linregress(x, y),
+                tidy=lambda f: np.array([f.intercept, f.slope]),
+            )
+        },
         target and 2,
     )
 
@@ -101,9 +132,21 @@ def extremes(library, run):
 
 def growth(library, run):
     """Against ten times the time of a tenth of the job, so 0.83x is twelve times as long."""
-    for name, small, large in [("fits", (20_000, 100, 4), (200_000, 100, 4)), ("rows", (200, 10_000, 4), (200, 100_000, 4))]:
+    for name, small, large in [
+        ("fits", (20_000, 100, 4), (200_000, 100, 4)),
+        ("rows", (200, 10_000, 4), (200, 100_000, 4)),
+    ]:
         small, large = ((run.scaled(fits), n, p) for fits, n, p in (small, large))
         tenth = job(library, small, np.float64, lambda X, y: {})
-        result = job(library, large, np.float64, lambda X, y: {}, 10 / 12, f"Ten times the {name}, {label(large)}")
-        result.peers = {"ten times a tenth": Peer(tenth.run, 10, tidy=lambda _, r=result: r.expected)}
+        result = job(
+            library,
+            large,
+            np.float64,
+            lambda X, y: {},
+            10 / 12,
+            f"Ten times the {name}, {label(large)}",
+        )
+        result.peers = {
+            "ten times a tenth": Peer(tenth.run, 10, tidy=lambda _, r=result: r.expected)
+        }
         yield result

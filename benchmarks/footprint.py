@@ -25,10 +25,18 @@ def _cases(run):
     Y = np.ascontiguousarray(y.T)
     yield "One design, axis=0", lambda X, y: mf.ols(X, y, axis=0), (X, Y)
     Y[::10, ::3] = np.nan
-    yield "The same with gaps, p = 5", lambda X, y: mf.ols(X, y, axis=0, nan_policy="omit"), (X[:, :5], Y)
+    yield (
+        "The same with gaps, p = 5",
+        lambda X, y: mf.ols(X, y, axis=0, nan_policy="omit"),
+        (X[:, :5], Y),
+    )
     rng = np.random.default_rng(0)
     genotypes = rng.integers(0, 3, (run.scaled(50_000), 1, 500), np.int8)
-    yield "All pairs", mf.line, (genotypes, rng.standard_normal((2000, 500)), rng.standard_normal((500, 10)))
+    yield (
+        "All pairs",
+        mf.line,
+        (genotypes, rng.standard_normal((2000, 500)), rng.standard_normal((500, 10))),
+    )
     rows = run.scaled(20_000_000)
     yield "Groups", lambda *arrays: mf.grouped(*arrays, rows // 100), grouped_data(rows, 3)
     yield "Windows", lambda X, y: mf.rolling(X, y, 252), _tiled(run.scaled(2000), 2500, 3)

@@ -57,6 +57,15 @@ def installed(module):
     return importlib.util.find_spec(module) is not None
 
 
+def gpu_libraries():
+    found = []
+    if installed("cupy") and importlib.import_module("cupy").is_available():
+        found.append("cupy")
+    if installed("jax") and importlib.import_module("jax").default_backend() == "gpu":
+        found.append("jax")
+    return found
+
+
 def wait(result):
     for part in result if isinstance(result, tuple | list) else [result]:
         root = type(part).__module__.partition(".")[0]
@@ -73,7 +82,9 @@ def wait(result):
 
 def host(values):
     root = type(values).__module__.partition(".")[0]
-    return values.get() if root == "cupy" else np.asarray(values.cpu() if root == "torch" else values)
+    return (
+        values.get() if root == "cupy" else np.asarray(values.cpu() if root == "torch" else values)
+    )
 
 
 def measure(function, seconds=0.5):
@@ -130,9 +141,18 @@ def report(title, jobs, verbose=False):
                 shown = sorted(entries)[: None if verbose else 1]
                 ratios[by_hand].append(shown[0][0] / ours)
                 names = "; ".join(f"{milliseconds(seconds)} {name}" for seconds, name in shown)
-                cells[by_hand] = [names, times(ratios[by_hand][-1]) + " †" * (by_hand and "†" in names)]
+                cells[by_hand] = [
+                    names,
+                    times(ratios[by_hand][-1]) + " †" * (by_hand and "†" in names),
+                ]
         target = "" if job.target is None else times(job.target)
         floor = "" if job.floor is None else milliseconds(measure(job.floor, 0.1)[0])
-        yield "| " + " | ".join([job.name, milliseconds(ours), *cells[False], target, cells[True][1], floor]) + " |"
+        yield (
+            "| "
+            + " | ".join(
+                [job.name, milliseconds(ours), *cells[False], target, cells[True][1], floor]
+            )
+            + " |"
+        )
     means = [times(math.exp(np.mean(np.log(found)))) if found else "" for found in ratios.values()]
     yield f"| Geometric mean | | | {means[0]} | | {means[1]} | |\n"

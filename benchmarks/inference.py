@@ -44,10 +44,22 @@ def statistics(library, run):
     jobs = {
         "p-values and intervals": (lambda: summary(mf.ols(X_, y_)), theirs(their_summary), 50),
         "HC3": (stderr("HC3"), theirs(lambda fit: fit.bse, cov_type="HC3"), 50),
-        "HAC(4)": (stderr(mf.HAC(4)), theirs(lambda fit: fit.bse, cov_type="HAC", cov_kwds={"maxlags": 4}), 50),
+        "HAC(4)": (
+            stderr(mf.HAC(4)),
+            theirs(lambda fit: fit.bse, cov_type="HAC", cov_kwds={"maxlags": 4}),
+            50,
+        ),
         "diagnose": (lambda: diagnostics(mf.diagnose(X_, y_)), theirs(their_diagnostics), 50),
-        "Cluster": (stderr(mf.Cluster(codes)), theirs(lambda fit: fit.bse, cov_type="cluster", cov_kwds={"groups": codes}), None),
-        "Wald test": (lambda: (mf.ols(X_, y_).test(L).pvalue,), theirs(lambda fit: fit.f_test(L).pvalue), None),
+        "Cluster": (
+            stderr(mf.Cluster(codes)),
+            theirs(lambda fit: fit.bse, cov_type="cluster", cov_kwds={"groups": codes}),
+            None,
+        ),
+        "Wald test": (
+            lambda: (mf.ols(X_, y_).test(L).pvalue,),
+            theirs(lambda fit: fit.f_test(L).pvalue),
+            None,
+        ),
         "prediction intervals": (
             lambda: mf.ols(X_, y_).predict_interval(X_[0, :10]),
             theirs(lambda fit: fit.get_prediction(A[0, :10]).conf_int()[:, 0]),
@@ -56,7 +68,14 @@ def statistics(library, run):
     }
     for name, (ours, peer, target) in jobs.items():
         expected = np.array([peer(A[i], y[i]) for i in range(SAMPLE)])
-        yield Job(f"{name}, {label(shape)}", ours, expected, {"statsmodels": loop(peer, A, y)}, target, tolerance=1e-6)
+        yield Job(
+            f"{name}, {label(shape)}",
+            ours,
+            expected,
+            {"statsmodels": loop(peer, A, y)},
+            target,
+            tolerance=1e-6,
+        )
 
 
 def tails(library, run):
@@ -99,7 +118,11 @@ def tails(library, run):
             f"pearson with p-values, {label(shape, dtype)}" + ", axis=0" * (axis == 0),
             ours,
             np.array([np.corrcoef(X[i, :, 0], y[i])[0, 1] for i in range(SAMPLE)]),
-            {"scipy.stats.pearsonr": Peer(lambda pair=pair, axis=axis: scipy.stats.pearsonr(*pair, axis=axis))},
+            {
+                "scipy.stats.pearsonr": Peer(
+                    lambda pair=pair, axis=axis: scipy.stats.pearsonr(*pair, axis=axis)
+                )
+            },
             5,
             tolerance=tolerance(dtype),
         )

@@ -17,7 +17,9 @@ def shared_design(library, run):
 
     X, y = realistic(run.scaled(50_000), 300, 9, shared=True)
     A, Y = with_ones(X), np.ascontiguousarray(y.T)
-    lstsq = functools.partial(jax.jit(lambda A, Y: jax.numpy.linalg.lstsq(A, Y)[0]), *map(jax.numpy.asarray, (A, Y)))
+    lstsq = functools.partial(
+        jax.jit(lambda A, Y: jax.numpy.linalg.lstsq(A, Y)[0]), *map(jax.numpy.asarray, (A, Y))
+    )
     peers = {
         "np.linalg.lstsq": Peer(lambda: np.linalg.lstsq(A, Y)[0].T),
         "jnp.linalg.lstsq": Peer(lstsq, tidy=np.transpose),
@@ -27,7 +29,13 @@ def shared_design(library, run):
     for axis, values in [(-1, y), (0, Y)]:
         pair = library.array(X), library.array(values)
         ours = functools.partial(lambda pair, axis: read(mf.ols(*pair, axis=axis)), pair, axis)
-        yield Job(f"One design 300 x 9, {len(y):,} responses, axis={axis}", ours, sample_params(X, y), peers, 3)
+        yield Job(
+            f"One design 300 x 9, {len(y):,} responses, axis={axis}",
+            ours,
+            sample_params(X, y),
+            peers,
+            3,
+        )
 
 
 def gaps(library, run):
@@ -41,10 +49,18 @@ def gaps(library, run):
         X = months[:, None] ** np.arange(1, p + 1)
         # Powers of time are the only design that polyfit takes.
         polyfit = Peer(lambda p=p: cube.polyfit("time", p).polyfit_coefficients.values[::-1].T)
-        ours = functools.partial(lambda X: read(mf.ols(X, Y_, axis=0, nan_policy="omit")), library.array(X))
+        ours = functools.partial(
+            lambda X: read(mf.ols(X, Y_, axis=0, nan_policy="omit")), library.array(X)
+        )
         scale = 240.0 ** np.arange(p + 1)
         expected = sample_params(X / scale[1:], Y.T) / scale
-        yield Job(f"{Y.shape[1]:,} series of 240, 10% missing, degree {p}", ours, expected, {"xarray polyfit": polyfit}, 10)
+        yield Job(
+            f"{Y.shape[1]:,} series of 240, 10% missing, degree {p}",
+            ours,
+            expected,
+            {"xarray polyfit": polyfit},
+            10,
+        )
 
 
 def all_pairs(library, run):
@@ -61,14 +77,25 @@ def all_pairs(library, run):
     designs = (with_ones(np.column_stack([C, x[0]])) for x in genotypes[:3])
     expected = np.array([np.linalg.lstsq(A, y.T)[0][-1] for A in designs]).ravel()
     peer = Peer(lambda: product(floats, y_), tidy=lambda _: expected.reshape(3, -1))
-    yield Job(f"All pairs, {len(genotypes):,} x 2,000", ours, expected.reshape(3, -1), {"the bare product": peer}, 0.5)
+    yield Job(
+        f"All pairs, {len(genotypes):,} x 2,000",
+        ours,
+        expected.reshape(3, -1),
+        {"the bare product": peer},
+        0.5,
+    )
 
 
 def grouped_data(rows, p, seed=0):
     """Groups of lognormal sizes, each large enough that no peer refuses it."""
     rng, count = np.random.default_rng(seed), rows // 100
     shares = rng.lognormal(size=count)
-    groups = np.concatenate([np.repeat(np.arange(count), 5), rng.choice(count, rows - 5 * count, p=shares / shares.sum())])
+    groups = np.concatenate(
+        [
+            np.repeat(np.arange(count), 5),
+            rng.choice(count, rows - 5 * count, p=shares / shares.sum()),
+        ]
+    )
     X, y = realistic(1, rows, p)
     return X[0], y[0], rng.permutation(groups)
 
@@ -95,20 +122,28 @@ def groups(library, run):
             connection = duckdb.connect()
             connection.register("arrow", database.to_arrow_table())
             connection.execute("create table t as from arrow")
-            query = "select regr_intercept(y, x0) a, regr_slope(y, x0) b from t group by g order by g"
+            query = (
+                "select regr_intercept(y, x0) a, regr_slope(y, x0) b from t group by g order by g"
+            )
             peers = {
                 "DuckDB": Peer(
-                    lambda c=connection: c.execute("select g, regr_slope(y, x0) from t group by g").fetchnumpy(),
+                    lambda c=connection: c.execute(
+                        "select g, regr_slope(y, x0) from t group by g"
+                    ).fetchnumpy(),
                     tidy=lambda _, c=connection, query=query: np.array(c.execute(query).fetchall()),
                 )
             }
         else:
             theirs = {
                 "polars-ds": pds.lin_reg(*names, target="y", add_bias=True, singular_x_tol=0.0),
-                "polars-ols": pl.col("y").least_squares.ols(*names, add_intercept=True, mode="coefficients"),
+                "polars-ols": pl.col("y").least_squares.ols(
+                    *names, add_intercept=True, mode="coefficients"
+                ),
             }
             peers = {
-                name: Peer(lambda e=expression, f=frame: f.group_by("g").agg(b=e), tidy=_coefficient_lists)
+                name: Peer(
+                    lambda e=expression, f=frame: f.group_by("g").agg(b=e), tidy=_coefficient_lists
+                )
                 for name, expression in theirs.items()
             }
         arrays, count = [library.array(a) for a in (X, y, codes)], len(y) // 100
@@ -142,20 +177,29 @@ def windows(library, run):
         frame, names = table(stacked.reshape(-1, 3), y.ravel(), np.repeat(np.arange(series), n))
         expected = np.full((1, n, 4), np.nan)
         for t in range(window, n, 100):
-            expected[0, t] = coefficients(stacked[0, t - window + 1 : t + 1], y[0, t - window + 1 : t + 1])
+            expected[0, t] = coefficients(
+                stacked[0, t - window + 1 : t + 1], y[0, t - window + 1 : t + 1]
+            )
 
         def first_series(lists):
-            return np.roll([row or [np.nan] * 4 for row in lists.head(n).to_list()], 1, -1).astype(float)
+            return np.roll([row or [np.nan] * 4 for row in lists.head(n).to_list()], 1, -1).astype(
+                float
+            )
 
         rolled = pds.rolling_lin_reg(*names, target="y", window_size=window, add_bias=True)
-        theirs = pl.col("y").least_squares.rolling_ols(*names, window_size=window, add_intercept=True, mode="coefficients")
+        theirs = pl.col("y").least_squares.rolling_ols(
+            *names, window_size=window, add_intercept=True, mode="coefficients"
+        )
         peers = {
             "polars-ds": Peer(
-                lambda f=frame, e=rolled: f.select(b=e.over("g")), tidy=lambda f: first_series(f["b"].struct.field("coeffs"))
+                lambda f=frame, e=rolled: f.select(b=e.over("g")),
+                tidy=lambda f: first_series(f["b"].struct.field("coeffs")),
             ),
             "polars-ols": Peer(
                 lambda f=frame, e=theirs: f.select(b=e.over("g")),
-                tidy=lambda f: first_series(f.select(pl.concat_list(pl.col("b").struct.unnest())).to_series()),
+                tidy=lambda f: first_series(
+                    f.select(pl.concat_list(pl.col("b").struct.unnest())).to_series()
+                ),
             ),
         }
 
@@ -169,7 +213,13 @@ def windows(library, run):
             return params[0], params, stderr
 
         peers["RollingOLS"] = Peer(loop, series, by_hand=True)
-        yield Job(f"{series} series of 2,500, window 252" + ", shared X" * shared, ours, expected[0], peers, 2)
+        yield Job(
+            f"{series} series of 2,500, window 252" + ", shared X" * shared,
+            ours,
+            expected[0],
+            peers,
+            2,
+        )
 
 
 def layouts(library, run):

@@ -16,7 +16,9 @@ def normal_equations(xp, X, y):
     params = inverse @ (A.mT @ y[..., None])
     rss = ((y - (A @ params)[..., 0]) ** 2).sum(-1)
     tss = ((y - y.mean(-1, keepdims=True)) ** 2).sum(-1)
-    variance = xp.diagonal(inverse, axis1=-2, axis2=-1) * (rss / (A.shape[-2] - A.shape[-1]))[..., None]
+    variance = (
+        xp.diagonal(inverse, axis1=-2, axis2=-1) * (rss / (A.shape[-2] - A.shape[-1]))[..., None]
+    )
     return params[..., 0], xp.sqrt(xp.abs(variance)), 1 - rss / tss
 
 
@@ -52,7 +54,9 @@ def jax_solvers():
     if installed("lineax"):
         import lineax as lx
 
-        solvers["Lineax QR"] = lambda A, y: lx.linear_solve(lx.MatrixLinearOperator(A), y, lx.QR(), throw=False).value
+        solvers["Lineax QR"] = lambda A, y: (
+            lx.linear_solve(lx.MatrixLinearOperator(A), y, lx.QR(), throw=False).value
+        )
     return solvers
 
 
@@ -65,7 +69,9 @@ def jax_peers(A, y):
     peers = {}
     for name, solver in jax_solvers().items():
         used = count if "lstsq" in name else len(A)
-        peers[name] = Peer(functools.partial(jax.jit(jax.vmap(solver)), A[:used], y[:used]), len(A) / used)
+        peers[name] = Peer(
+            functools.partial(jax.jit(jax.vmap(solver)), A[:used], y[:used]), len(A) / used
+        )
     return peers
 
 
@@ -76,11 +82,15 @@ def polars_ds_peer(X, y):
     fits, n, p = X.shape
     names = [f"x{i}" for i in range(p)]
     columns = {name: X[..., i].ravel() for i, name in enumerate(names)}
-    frame = pl.DataFrame({**columns, "y": y.ravel(), "g": np.repeat(np.arange(fits), n)}).set_sorted("g")
+    frame = pl.DataFrame(
+        {**columns, "y": y.ravel(), "g": np.repeat(np.arange(fits), n)}
+    ).set_sorted("g")
 
     def run():
         pds.config.LIN_REG_EXPR_F64 = X.dtype == np.float64
-        return frame.group_by("g").agg(b=pds.lin_reg(*names, target="y", add_bias=True, singular_x_tol=0.0))
+        return frame.group_by("g").agg(
+            b=pds.lin_reg(*names, target="y", add_bias=True, singular_x_tol=0.0)
+        )
 
     return Peer(run, tidy=intercept_first)
 
@@ -101,7 +111,8 @@ def cpu_peers(X, y):
         peers["statsmodels"] = loop(lambda A, y: sm.OLS(y, A).fit().params, A, y)
         part = slice(min(len(A), max(4, 1_000_000 // A[0].size)))
         peers["scipy.linalg.lstsq"] = Peer(
-            lambda: scipy.linalg.lstsq(A[part], y[part, :, None], check_finite=False)[0], len(A) / part.stop
+            lambda: scipy.linalg.lstsq(A[part], y[part, :, None], check_finite=False)[0],
+            len(A) / part.stop,
         )
         if X.shape[-1] == 1:
             peers["scipy.stats.linregress"] = Peer(

@@ -27,9 +27,18 @@ def mapped(library, run):
 
     for shape, X, y, X_, y_ in _shapes(library, run):
         A = with_ones(X_, library.xp)
-        peers = {name: Peer(functools.partial(jax.jit(jax.vmap(f)), A, y_)) for name, f in jax_solvers().items()}
+        peers = {
+            name: Peer(functools.partial(jax.jit(jax.vmap(f)), A, y_))
+            for name, f in jax_solvers().items()
+        }
         peers["batched"] = Peer(functools.partial(jax.jit(params), X_, y_), by_hand=True)
-        yield Job(label(shape), functools.partial(jax.jit(jax.vmap(params)), X_, y_), sample_params(X, y), peers, 2)
+        yield Job(
+            label(shape),
+            functools.partial(jax.jit(jax.vmap(params)), X_, y_),
+            sample_params(X, y),
+            peers,
+            2,
+        )
 
 
 def gradients(library, run):
@@ -46,9 +55,16 @@ def gradients(library, run):
         return jax.jit(run)
 
     for shape, X, y, X_, y_ in _shapes(library, run):
-        slopes, centred = sample_params(X, y)[:, None, 1:], X[:SAMPLE] - X[:SAMPLE].mean(1, keepdims=True)
+        slopes, centred = (
+            sample_params(X, y)[:, None, 1:],
+            X[:SAMPLE] - X[:SAMPLE].mean(1, keepdims=True),
+        )
         peers = {
-            name: Peer(functools.partial(differentiated(lambda X, y, f=f: f(with_ones(X, library.xp), y)), X_, y_))
+            name: Peer(
+                functools.partial(
+                    differentiated(lambda X, y, f=f: f(with_ones(X, library.xp), y)), X_, y_
+                )
+            )
             for name, f in jax_solvers().items()
         }
         ours = functools.partial(differentiated(lambda X, y: mf.ols(X, y).params), X_, y_)

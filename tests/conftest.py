@@ -13,16 +13,31 @@ import pytest
 
 import manyfit as mf
 
-BACKENDS = ("numpy", "strict", "jax", "jax-jit", "jax32", "jax32-jit", "cupy", "jax-gpu", "jax32-gpu")
+BACKENDS = (
+    "numpy",
+    "strict",
+    "jax",
+    "jax-jit",
+    "jax32",
+    "jax32-jit",
+    "cupy",
+    "jax-gpu",
+    "jax32-gpu",
+)
 
 
 def pytest_addoption(parser):
     parser.addoption("--backend", default="numpy", help=f"a comma-separated list from {BACKENDS}")
+    parser.addoption(
+        "--thorough", action="store_true", help="also run the `slow` tests on JAX's CPU"
+    )
+    parser.addoption("--share", default="0/1", help="i/n runs every n-th test, from the i-th")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "jax: needs JAX itself, and runs with a JAX back end")
     config.addinivalue_line("markers", "core: also runs on the variants that repeat a back end")
+    config.addinivalue_line("markers", "slow: compiles many shapes, so JAX's CPU needs --thorough")
     # CuPy shares the card.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
@@ -48,13 +63,19 @@ def pytest_collection_modifyitems(config, items):
 
     def wanted(item):
         if "xp" in item.fixturenames:
-            return not item.name.endswith(("[NOTSET]", "[xp0]")) and "NOTSET" not in item.name
+            name = item.callspec.params["xp"]
+            return isinstance(name, str) and (
+                not (name.startswith("jax") and item.get_closest_marker("slow"))
+                or config.getoption("thorough")
+            )
         if item.get_closest_marker("jax"):
             return "jax" in names or "jax-gpu" in names
         return "numpy" in names
 
-    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
-    items[:] = filter(wanted, items)
+    first, step = map(int, config.getoption("share").split("/"))
+    kept = list(filter(wanted, items))[first::step]
+    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+    items[:] = kept
 
 
 class Arrays:
@@ -68,7 +89,11 @@ class Arrays:
         def is_data(value):
             return type(value) is np.ndarray
 
-        arrays = {key: self.array(v) for key, v in {**dict(enumerate(args)), **options}.items() if is_data(v)}
+        arrays = {
+            key: self.array(v)
+            for key, v in {**dict(enumerate(args)), **options}.items()
+            if is_data(v)
+        }
 
         def run(values):
             given = dict(zip(arrays, values, strict=True))

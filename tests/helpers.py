@@ -16,8 +16,12 @@ X5, Y5 = np.array([1.0, 2, 3, 4, 5]), np.array([2.0, 3, 5, 4, 8])
 
 def reference_files(folder):
     files = sorted((REFERENCE / folder).glob("*.json"))
-    absent = pytest.mark.skip(reason=f"the certified values in ../shared/reference/{folder} are absent")
-    return [pytest.param(path, id=path.stem) for path in files] or [pytest.param(None, marks=absent)]
+    absent = pytest.mark.skip(
+        reason=f"the certified values in ../shared/reference/{folder} are absent"
+    )
+    return [pytest.param(path, id=path.stem) for path in files] or [
+        pytest.param(None, marks=absent)
+    ]
 
 
 def load(path):
@@ -38,7 +42,9 @@ def close(actual, expected, rtol=1e-9, atol=0.0, label=""):
     np.testing.assert_allclose(actual, expected, rtol=rtol, atol=atol, err_msg=label)
 
 
-def same_fit(actual, expected, rtol=1e-9, names=("params", "stderr", "rse", "r2", "nobs", "status")):
+def same_fit(
+    actual, expected, rtol=1e-9, names=("params", "stderr", "rse", "r2", "nobs", "status")
+):
     for name in names:
         close(getattr(actual, name), getattr(expected, name), rtol, rtol / 1000, name)
 
@@ -57,9 +63,14 @@ def realistic(rng, batch, n, p, dtype=np.float64):
 def exact(X, y, weights=None, intercept=True):
     """Least squares in rational arithmetic, on the values as they are stored."""
     rows = np.asarray(X).reshape(len(y), -1).tolist()
-    rows = [[*[1] * intercept, *row, value] for row, value in zip(rows, np.asarray(y).tolist(), strict=True)]
+    rows = [
+        [*[1] * intercept, *row, value]
+        for row, value in zip(rows, np.asarray(y).tolist(), strict=True)
+    ]
     rows = np.array([[Fraction(value) for value in row] for row in rows])
-    w = np.array([Fraction(v) for v in ([1] * len(y) if weights is None else np.asarray(weights).tolist())])
+    w = np.array(
+        [Fraction(v) for v in ([1] * len(y) if weights is None else np.asarray(weights).tolist())]
+    )
     gram, k = rows.T @ (rows * w[:, None]), rows.shape[1] - 1
     tss = gram[k, k] - (gram[0, k] ** 2 / gram[0, 0] if intercept else 0)
     work = np.concatenate([gram, np.eye(k + 1, dtype=int).astype(object)], axis=1)

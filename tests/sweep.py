@@ -46,23 +46,38 @@ def bound_ratio(X, y, params, stderr, weights=None):
     norms = np.linalg.norm(np.column_stack([np.ones(len(y)), X, y]) * root, axis=0)
     terms = np.linalg.norm(norms * [*truth.params, 1])
     if truth.rse == 0:
-        return float(np.linalg.norm((params - truth.params) * norms[:-1]) / (PARAMS_BOUND[X.dtype] * eps * terms))
+        return float(
+            np.linalg.norm((params - truth.params) * norms[:-1])
+            / (PARAMS_BOUND[X.dtype] * eps * terms)
+        )
     unscaled = truth.stderr / truth.rse
     condition = np.linalg.norm(unscaled * norms[:-1])
     # What rounding the data once more could do.
     params_limit = eps * unscaled * (PARAMS_BOUND[X.dtype] * terms + condition * truth.rss**0.5)
     stderr_limit = eps * truth.stderr * (STDERR_BOUND[X.dtype] + condition + terms / truth.rss**0.5)
-    return max(np.max(np.abs(params - truth.params) / params_limit), np.max(np.abs(stderr - truth.stderr) / stderr_limit))
+    return max(
+        np.max(np.abs(params - truth.params) / params_limit),
+        np.max(np.abs(stderr - truth.stderr) / stderr_limit),
+    )
 
 
 def generate(rng, fits):
     dtype, p = rng.choice([np.float64, np.float32]), int(rng.integers(1, 5))
     n, eps = int(rng.integers(p + 2, 14)), np.finfo(dtype).eps
-    family, conditions = rng.choice([conditioned, kahan, polynomial, heavy_tailed]), (1 / eps) ** rng.random(fits) ** 2
+    family, conditions = (
+        rng.choice([conditioned, kahan, polynomial, heavy_tailed]),
+        (1 / eps) ** rng.random(fits) ** 2,
+    )
     X = np.array([family(rng, n, p, condition) for condition in conditions])
     X = (X + rng.choice([0, 0, 1, 100], (fits, 1, p))) * 10.0 ** rng.integers(-3, 4, (fits, 1, p))
-    signal = (X / np.abs(X).max(1, keepdims=True).clip(1e-30) * rng.normal(size=(fits, 1, p))).sum(-1)
-    y = signal + eps ** rng.random((fits, 1)) * rng.normal(size=(fits, n)) + rng.choice([0, 50], (fits, 1))
+    signal = (X / np.abs(X).max(1, keepdims=True).clip(1e-30) * rng.normal(size=(fits, 1, p))).sum(
+        -1
+    )
+    y = (
+        signal
+        + eps ** rng.random((fits, 1)) * rng.normal(size=(fits, n))
+        + rng.choice([0, 50], (fits, 1))
+    )
     weights = (10 ** rng.uniform(-2, 2, (fits, n))).astype(dtype) if rng.random() < 0.3 else None
     return X.astype(dtype), y.astype(dtype), weights
 
@@ -75,7 +90,9 @@ def sweep(total, seed=0):
         fit = mf.ols(X, y, weights=weights)
         params, stderr = fit.params, fit.stderr
         for i in np.flatnonzero(fit.ok):
-            ratio = bound_ratio(X[i], y[i], params[i], stderr[i], None if weights is None else weights[i])
+            ratio = bound_ratio(
+                X[i], y[i], params[i], stderr[i], None if weights is None else weights[i]
+            )
             worst, checked = np.maximum(worst, ratio), checked + 1
     return worst, checked
 

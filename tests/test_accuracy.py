@@ -33,7 +33,9 @@ def test_rounded_dependence_is_found(xp, dtype, rng):
         [celsius + dtype(273.15), other, celsius, start],
         [start, start + celsius, celsius, other],
     ]
-    fit = xp.ols(np.moveaxis(np.array(designs), 1, -1), celsius + other + rng.normal(size=60).astype(dtype))
+    fit = xp.ols(
+        np.moveaxis(np.array(designs), 1, -1), celsius + other + rng.normal(size=60).astype(dtype)
+    )
     assert (host(fit.aliased) == [False, False, False, True, False]).all()
 
 
@@ -41,7 +43,11 @@ def test_rounded_dependence_is_found(xp, dtype, rng):
 def test_float32_data_as_gpu_users_have_it(xp, rng):
     years, noise = np.arange(1981, 2021), rng.normal(size=40)
     kelvin = np.float32(288 + 0.02 * (years - 2000) + 0.1 * noise)
-    for X in (np.float32(years), np.float32([years, years**2]).T, np.int32(1_700_000_000 + 3 * years)):
+    for X in (
+        np.float32(years),
+        np.float32([years, years**2]).T,
+        np.int32(1_700_000_000 + 3 * years),
+    ):
         fit = xp.ols(X, kelvin)
         assert host(fit.params).dtype == np.float32 and host(fit.ok)
         agrees_with_exact(fit, X, kelvin, 1e-4)
@@ -49,7 +55,9 @@ def test_float32_data_as_gpu_users_have_it(xp, rng):
     seconds = np.int32(1_600_000_000 + 10**8 * (years % 2) + years)
     fit = xp.grouped(seconds, kelvin, years % 2, 2)
     agrees_with_exact(fit[1], seconds[::2], kelvin[::2], 1e-4)
-    agrees_with_exact(xp.ols(kelvin, seconds - 10**8 * np.int32(years % 2)), kelvin, 1_600_000_000 + years, 1e-4)
+    agrees_with_exact(
+        xp.ols(kelvin, seconds - 10**8 * np.int32(years % 2)), kelvin, 1_600_000_000 + years, 1e-4
+    )
 
 
 @pytest.mark.core
@@ -60,7 +68,10 @@ def test_float32_sums_over_ten_million_rows(xp, rng):
     rse = np.std(y - slope * (x.astype(float) - 280) - intercept)
     fits = [xp.line(x, y)]
     if xp.name != "strict":
-        fits += [xp.grouped(x, y, np.zeros(x.size, np.int32), 1)[0], xp.ols(x, np.column_stack([y, y]), axis=0)[1]]
+        fits += [
+            xp.grouped(x, y, np.zeros(x.size, np.int32), 1)[0],
+            xp.ols(x, np.column_stack([y, y]), axis=0)[1],
+        ]
     for fit in fits:
         close([host(fit.params)[1], host(fit.rse), host(fit.nobs)], [slope, rse, 1e7], 2e-5)
 
@@ -69,7 +80,11 @@ def test_nanosecond_timestamps(xp):
     for kind in (np.int64, np.uint64):
         x = kind(17 * 10**17) + X5.astype(kind)
         fit = xp.line(x, Y5)
-        close([host(fit.slope), host(fit.r2), host(fit.predict(x[:1]))[0]], [1.3, 0.79716981, 1.8], 1e-8)
+        close(
+            [host(fit.slope), host(fit.r2), host(fit.predict(x[:1]))[0]],
+            [1.3, 0.79716981, 1.8],
+            1e-8,
+        )
 
 
 def test_extreme_weights(xp, rng):

@@ -43,7 +43,13 @@ def test_any_number_of_columns(xp, rng, p):
 
 @pytest.mark.parametrize(
     ("x_batch", "y_batch", "w_batch"),
-    [((), (4,), None), ((4,), (), None), ((3, 1), (4,), ()), ((), (4,), (4,)), ((3, 1), (1,), (1, 4))],
+    [
+        ((), (4,), None),
+        ((4,), (), None),
+        ((3, 1), (4,), ()),
+        ((), (4,), (4,)),
+        ((3, 1), (1,), (1, 4)),
+    ],
 )
 def test_batch_axes_broadcast(xp, rng, x_batch, y_batch, w_batch):
     X, y = realistic(rng, x_batch, 12, 2)[0], rng.normal(size=(*y_batch, 12))
@@ -90,6 +96,18 @@ def test_bad_fits_leave_the_others_alone(xp, rng, shared):
     same_fit(fit[others], clean[others], 1e-10)
 
 
+def test_one_polynomial_design_under_many_gaps(xp, rng):
+    t = np.arange(60.0)
+    X, y = t[:, None] ** np.arange(1, 5), rng.normal(size=(3, 60)) + t
+    y[rng.random(y.shape) < 0.2] = np.nan
+    # This column is 0 on the rows that the first fit retains, and orthogonal to all the others.
+    X = np.column_stack([X, np.pad([1, -5, 10, -10, 5, -1], (0, 54))])
+    y[0, :6] = np.nan
+    fit = xp.ols(X, y, nan_policy="omit")
+    assert host(fit.aliased).nonzero() == (0, 5)
+    agrees_with_exact(fit[1], X[y[1] == y[1]], y[1, y[1] == y[1]], 1e-10)
+
+
 def test_one_design_with_gaps_in_it(xp, rng):
     X, y = realistic(rng, (), 30, 2)
     y = y + rng.normal(size=(3, 30))
@@ -101,16 +119,27 @@ def test_one_design_with_gaps_in_it(xp, rng):
     agrees_with_exact(fit[1], X[rows], y[1, rows], 1e-10)
 
 
-@pytest.mark.parametrize("options", [{}, {"nan_policy": "omit"}, {"cov_type": "HC3"}, {"intercept": False}])
+@pytest.mark.parametrize(
+    "options", [{}, {"nan_policy": "omit"}, {"cov_type": "HC3"}, {"intercept": False}]
+)
 def test_covariates_give_the_last_coefficient_of_ols(xp, rng, options):
     C, x = realistic(rng, (), 30, 3)[0], rng.integers(0, 3, (4, 1, 30)).astype(np.int8)
     y, weights = rng.normal(size=(4, 30)) + C[:, 0] + x[0], rng.integers(0, 4, 30) / 2
     x[1], C[:, 2], y[2], y[3, 5], weights[5] = 1, 2.0 * x[2, 0] - C[:, 0], 3.0, np.nan, 1
     fit = xp.line(x, y, C, weights=weights, **options)
-    full = mf.ols(np.concatenate([np.broadcast_to(C, (4, 1, 30, 3)), x[..., None]], -1), y, weights=weights, **options)
+    full = mf.ols(
+        np.concatenate([np.broadcast_to(C, (4, 1, 30, 3)), x[..., None]], -1),
+        y,
+        weights=weights,
+        **options,
+    )
     if not options.get("intercept", True):
         fit, full = fit[[0, 2, 3]], full[[0, 2, 3]]
-    for name, source in [("slope", "params"), ("slope_stderr", "stderr"), ("slope_pvalue", "pvalue")]:
+    for name, source in [
+        ("slope", "params"),
+        ("slope_stderr", "stderr"),
+        ("slope_pvalue", "pvalue"),
+    ]:
         close(getattr(fit, name), getattr(full, source)[..., -1], atol=1e-13, label=name)
     same_fit(fit, full, names=("rss", "tss", "r2_adj", "rank", "df_resid", "status", "aic"))
     if "cov_type" not in options:
@@ -126,7 +155,9 @@ def test_all_pairs_of_correlations(xp, rng):
     close(xp.pearson(x[:, None], y).r, np.corrcoef(x, y)[:30, 30:], atol=1e-13)
 
 
-@pytest.mark.parametrize(("x_shape", "y_shape"), [((0, 5, 2), (0, 5)), ((5, 2), (0, 5)), ((3, 0, 2), (3, 0))])
+@pytest.mark.parametrize(
+    ("x_shape", "y_shape"), [((0, 5, 2), (0, 5)), ((5, 2), (0, 5)), ((3, 0, 2), (3, 0))]
+)
 def test_no_fits_or_no_rows(xp, x_shape, y_shape):
     fit = xp.ols(np.ones(x_shape), np.ones(y_shape))
     close(fit.pvalue, np.full((y_shape[0], 3), np.nan))
@@ -144,8 +175,18 @@ def test_more_columns_than_rows(xp, rng):
 def test_indexing_is_that_of_an_array(xp, rng):
     fit = xp.line(rng.normal(size=(3, 1, 8)), rng.normal(size=(4, 8)))
     slopes = host(fit.slope_stderr)
-    indexes = [1, (-1, 2), (..., 0), slice(1, None), (slice(None), None), ([0, 2], [1, 3]), slopes > 0.3]
-    for index in indexes + ([] if xp.name == "strict" else [[2, 0], (slice(None), [1, 1]), slice(0)]):
+    indexes = [
+        1,
+        (-1, 2),
+        (..., 0),
+        slice(1, None),
+        (slice(None), None),
+        ([0, 2], [1, 3]),
+        slopes > 0.3,
+    ]
+    for index in indexes + (
+        [] if xp.name == "strict" else [[2, 0], (slice(None), [1, 1]), slice(0)]
+    ):
         close(fit[index].slope_stderr, slopes[index], 1e-13)
     assert len(fit) == 3 and [row.shape for row in fit] == [(4,)] * 3
     for index in (3, (0, 0, 0), [0, 7]):

@@ -37,7 +37,11 @@ def log_f_tail(f, df_num, df_den, power=1):
 
 
 def test_the_oracle_is_mpmaths_beta_function():
-    close(log_f_tail(2.5, 3, 7), float(mp.log(mp.betainc(3.5, 1.5, 0, 7 / 14.5, regularized=True))), 1e-14)
+    close(
+        log_f_tail(2.5, 3, 7),
+        float(mp.log(mp.betainc(3.5, 1.5, 0, 7 / 14.5, regularized=True))),
+        1e-14,
+    )
 
 
 def evaluate(xp, function, *arrays):
@@ -59,7 +63,9 @@ def degrees(rng, size, dtype):
 
 @pytest.mark.core
 def test_t_tail(xp, dtype, rng):
-    t = np.concatenate([10 ** rng.uniform(-1, 1.6, 500), 10 ** rng.uniform(-10, 30, 200)]).astype(dtype)
+    t = np.concatenate([10 ** rng.uniform(-1, 1.6, 500), 10 ** rng.uniform(-10, 30, 200)]).astype(
+        dtype
+    )
     df = degrees(rng, 700, dtype)
     expected = [log_f_tail(a, 1, b, 2) for a, b in zip(t.tolist(), df.tolist(), strict=True)]
     t[:3], expected[:3] = [0, np.inf, np.nan], [0, -np.inf, np.nan]
@@ -71,13 +77,18 @@ def test_f_and_chi_square_tails(xp, dtype, rng):
     top, bottom = degrees(rng, 400, dtype), degrees(rng, 400, dtype)
     spread = np.where(rng.random(400) < 0.8, 2 * np.sqrt(2 / top + 2 / bottom), 10)
     f = np.exp(rng.normal(size=400) * spread).astype(dtype)
-    expected = [log_f_tail(*row) for row in zip(f.tolist(), top.tolist(), bottom.tolist(), strict=True)]
+    expected = [
+        log_f_tail(*row) for row in zip(f.tolist(), top.tolist(), bottom.tolist(), strict=True)
+    ]
     f[:3], expected[:3] = [0, np.inf, np.nan], [0, -np.inf, np.nan]
     check(evaluate(xp, f_log_tail, f, top, bottom), expected, dtype)
 
     df = rng.integers(1, 300, 100).astype(dtype)
     x = (df * 10 ** rng.uniform(-2, 3, 100)).astype(dtype)
-    expected = [mp.log(mp.gammainc(b / 2, a / 2, regularized=True)) for a, b in zip(x.tolist(), df.tolist(), strict=True)]
+    expected = [
+        mp.log(mp.gammainc(b / 2, a / 2, regularized=True))
+        for a, b in zip(x.tolist(), df.tolist(), strict=True)
+    ]
     check(evaluate(xp, chi2_log_tail, x, df), [float(value) for value in expected], dtype)
 
 

@@ -34,7 +34,11 @@ def calls_of(function):
         if event != "call" or not frame.f_globals["__name__"].startswith("array_api_strict"):
             return
         if frame.f_back.f_globals["__name__"].startswith("manyfit"):
-            name = frame.f_locals["func"].__name__ if frame.f_code.co_name == "wrapper" else frame.f_code.co_name
+            name = (
+                frame.f_locals["func"].__name__
+                if frame.f_code.co_name == "wrapper"
+                else frame.f_code.co_name
+            )
             if not frame.f_globals["__name__"].endswith(("_dtypes", "_devices")):
                 calls[name] += 1
 
@@ -51,7 +55,10 @@ def test_a_clean_block_takes_few_calls_and_one_read(strict, rng, p):
     counts = []
     for fits, n in [(3, 200), (90, 900)]:
         X, y = realistic(rng, (fits,), n, p)
-        X, y = strict.array(X - X.mean(-1, keepdims=True) * (p > 1) / 2), strict.array(y + rng.normal(size=y.shape) * p)
+        X, y = (
+            strict.array(X - X.mean(-1, keepdims=True) * (p > 1) / 2),
+            strict.array(y + rng.normal(size=y.shape) * p),
+        )
         calls = calls_of(lambda X=X, y=y: mf.ols(X, y))
         assert sum(calls[name] for name in HOST_READS) == 1
         counts.append(sum(count for name, count in calls.items() if name not in FREE))
@@ -61,7 +68,16 @@ def test_a_clean_block_takes_few_calls_and_one_read(strict, rng, p):
 def test_statistics_never_wait_for_the_device(strict, rng):
     X, y = map(strict.array, realistic(rng, (5,), 30, 3))
     fit = mf.ols(X, y)
-    calls = calls_of(lambda: (fit.pvalue, fit.f_pvalue, fit.conf_int(), fit.vif, fit.predict_interval(X), fit.status))
+    calls = calls_of(
+        lambda: (
+            fit.pvalue,
+            fit.f_pvalue,
+            fit.conf_int(),
+            fit.vif,
+            fit.predict_interval(X),
+            fit.status,
+        )
+    )
     assert not (HOST_READS | SLOW_ON_CUPY) & set(calls)
     assert not SLOW_ON_CUPY & set(calls_of(lambda: mf.diagnose(X * X, y, cov_type="HC3").dffits))
 

@@ -27,13 +27,23 @@ def test_tests_and_intervals(xp, dtype, rng, sm, kind):
 
     L, value = np.array([[0, 1, -1, 0], [1, 20, 20, 20.0]]), np.array([0.1, 140])
     joint, expected = fit.test(L, value)[1], peer.f_test((L, value))
-    close([host(joint.statistic), host(joint.pvalue)], [expected.fvalue, expected.pvalue], 10 * rtol)
+    close(
+        [host(joint.statistic), host(joint.pvalue)], [expected.fvalue, expected.pvalue], 10 * rtol
+    )
     assert (host(joint.df_num), host(joint.df_den), joint.estimate) == (2, 36, None)
     single, expected = fit.test(L[0], 0.1)[1], peer.t_test((L[:1], 0.1))
     actual = [host(getattr(single, name)) for name in ("estimate", "stderr", "statistic", "pvalue")]
-    close(actual, np.ravel([np.ravel(v) for v in (expected.effect, expected.sd, expected.tvalue, expected.pvalue)]), 10 * rtol)
+    close(
+        actual,
+        np.ravel(
+            [np.ravel(v) for v in (expected.effect, expected.sd, expected.tvalue, expected.pvalue)]
+        ),
+        10 * rtol,
+    )
     band = peer.get_prediction(model.exog[:3], weights=1.0).conf_int()
-    close(np.stack([host(end)[1] for end in fit.predict_interval(xp.array(X[1, :3]))], -1), band, rtol)
+    close(
+        np.stack([host(end)[1] for end in fit.predict_interval(xp.array(X[1, :3]))], -1), band, rtol
+    )
 
 
 def test_hac_and_clusters(xp, rng, sm):
@@ -46,17 +56,24 @@ def test_hac_and_clusters(xp, rng, sm):
         close(fit.cov, peer.cov_params(), 1e-8)
         close(fit.pvalue, peer.pvalues, 1e-8)
         assert host(fit.df_inference) == 7
-    assert host(mf.ols(X, y, cov_type=mf.Cluster(codes // 1000, 7)).status).tolist() == [Status.INVALID] * 2
+    assert (
+        host(mf.ols(X, y, cov_type=mf.Cluster(codes // 1000, 7)).status).tolist()
+        == [Status.INVALID] * 2
+    )
     assert mf.ols(X[0], y[0], cov_type=mf.Cluster([0] * 60)).status == Status.TOO_FEW_ROWS
     assert np.isnan(mf.ols(X[0], y[0], cov_type=mf.Cluster([0, 1] * 30)).f)
 
     # A removed row keeps its place, as does a row of zeros.
     weights = np.float64(rng.random(60) > 0.2)
-    peer = sm.OLS(y[1] * weights, model.exog * weights[:, None]).fit(cov_type="HAC", cov_kwds={"maxlags": 5})
+    peer = sm.OLS(y[1] * weights, model.exog * weights[:, None]).fit(
+        cov_type="HAC", cov_kwds={"maxlags": 5}
+    )
     close(xp.ols(X, y, weights=weights, cov_type=mf.HAC(5))[1].cov, peer.cov_params(), 1e-8)
 
 
-@pytest.mark.parametrize("cov_type", ["HC3", mf.HAC(3), mf.Cluster(np.arange(40) // 4)], ids=["HC3", "HAC", "cluster"])
+@pytest.mark.parametrize(
+    "cov_type", ["HC3", mf.HAC(3), mf.Cluster(np.arange(40) // 4)], ids=["HC3", "HAC", "cluster"]
+)
 def test_robust_errors_on_a_quadratic_in_years(xp, rng, cov_type):
     years, y = np.arange(1981.0, 2021), rng.normal(size=40)
     raw = xp.ols(np.column_stack([years, years**2]), y, cov_type=cov_type)
@@ -72,7 +89,10 @@ def test_compare(xp, rng, sm):
     small, big = xp.ols(X[..., :1], y), xp.ols(X, y)
     peers = [sm.OLS(y[0], sm.add_constant(design)).fit() for design in (X[0], X[0, :, :1])]
     test = mf.compare(small, big)[0]
-    close([host(test.statistic), host(test.pvalue), host(test.df_num)], peers[0].compare_f_test(peers[1]))
+    close(
+        [host(test.statistic), host(test.pvalue), host(test.df_num)],
+        peers[0].compare_f_test(peers[1]),
+    )
     close(mf.compare(big, small).pvalue, [np.nan] * 2)
     close(mf.compare(mf.ols(X[:, 1:, :1], y[:, 1:]), mf.ols(X, y)).statistic, [np.nan] * 2)
     with pytest.raises(ValueError, match="classic"):
@@ -105,7 +125,12 @@ def test_diagnostics(xp, dtype, rng, sm):
     X, y = realistic(rng, (), 50, 2, dtype)
     Y, rtol = np.column_stack([y, y + rng.normal(size=50).astype(dtype)]), tolerance(dtype)
     # Padding at the end changes nothing.
-    actual = xp.diagnose(np.vstack([X, X[:3]]), np.vstack([Y, np.full((3, 2), np.nan, dtype)]), axis=0, nan_policy="omit")
+    actual = xp.diagnose(
+        np.vstack([X, X[:3]]),
+        np.vstack([Y, np.full((3, 2), np.nan, dtype)]),
+        axis=0,
+        nan_policy="omit",
+    )
     peer = sm.OLS(Y[:, 1].astype(float), sm.add_constant(X.astype(float))).fit()
     influence = peer.get_influence()
     for name, expected in {
@@ -132,7 +157,10 @@ def test_prediction_intervals_need_weights_and_classic_errors():
         weighted.predict_interval([1.0], "prediction")
     with pytest.raises(ValueError, match="classic"):
         mf.line(X5, Y5, cov_type="HC1").predict_interval([1.0], "prediction")
-    mean, new = weighted.predict_interval([1, 2]), weighted.predict_interval([1, 2], "prediction", weights=[1, 4])
+    mean, new = (
+        weighted.predict_interval([1, 2]),
+        weighted.predict_interval([1, 2], "prediction", weights=[1, 4]),
+    )
     # qt(0.975, 3)
     extra = (2 * 3.182446305283708 * exact(X5, Y5, X5).rse) ** 2 / np.array([1, 4])
     close(np.subtract(*new) ** 2 - np.subtract(*mean) ** 2, extra)
@@ -142,7 +170,10 @@ def test_intervals_cover_and_null_pvalues_are_uniform(xp, rng):
     fits, X = 40_000, realistic(rng, (), 12, 2)[0]
     y = 3 + rng.normal(size=(fits, 13))
     fit = xp.ols(X, y[:, :12])
-    ends, (lower, upper) = host(fit.conf_int()), map(host, fit.predict_interval(xp.array(X[:1]), "prediction"))
+    ends, (lower, upper) = (
+        host(fit.conf_int()),
+        map(host, fit.predict_interval(xp.array(X[:1]), "prediction")),
+    )
     close(((ends[..., 0] < [3, 0, 0]) & (ends[..., 1] > [3, 0, 0])).mean(0), 0.95, atol=0.004)
     close(((lower < y[:, 12:]) & (y[:, 12:] < upper)).mean(), 0.95, atol=0.004)
     for pvalues in (host(fit.pvalue)[:, 1], host(fit.f_pvalue)):

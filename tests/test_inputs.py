@@ -40,7 +40,11 @@ def test_forms_of_the_same_numbers(rng, form, shape):
 
 def test_types(xp):
     x, y = X5.astype(np.float32), Y5.astype(np.float32)
-    for arrays, expected in [((X5.astype(np.int64), y), np.float32), ((x, Y5), np.float64), ((X5 > 2, np.int8(Y5)), np.float64)]:
+    for arrays, expected in [
+        ((X5.astype(np.int64), y), np.float32),
+        ((x, Y5), np.float64),
+        ((X5 > 2, np.int8(Y5)), np.float64),
+    ]:
         fit = xp.line(*arrays)
         assert host(fit.pvalue).dtype == host(fit.predict([1])).dtype == expected
     close(fit.slope, 17 / 3 - 2.5)
@@ -122,7 +126,9 @@ def test_sparse_arrays_and_float_codes_are_refused():
 
 @pytest.mark.jax
 def test_libraries_do_not_mix(jax):
-    other = importlib.import_module("cupy" if jax.default_backend() == "gpu" else "array_api_strict")
+    other = importlib.import_module(
+        "cupy" if jax.default_backend() == "gpu" else "array_api_strict"
+    )
     with pytest.raises(TypeError, match="mix"):
         mf.line(jax.numpy.asarray(X5), other.asarray(Y5))
 
@@ -140,8 +146,13 @@ for extra, use in dict(plot=lambda: mf.plot, xarray=lambda: mf.xarray, tables=mf
     except ImportError as error:
         print(f".[{{extra}}]" in str(error))
 """
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["True"] * 3
+    assert (
+        subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["True"] * 3
+    )
 
 
 def test_public_names():
-    assert set(mf.__all__) == {name for name in vars(mf) if not name.startswith("_")} - {"plot", "xarray"}
+    assert set(mf.__all__) == {name for name in vars(mf) if not name.startswith("_")} - {
+        "plot",
+        "xarray",
+    }

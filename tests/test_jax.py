@@ -20,7 +20,9 @@ def directional(function, arrays, directions, step):
     """A fourth-order central difference, on NumPy."""
 
     def at(t):
-        return function(*(array + t * step * d for array, d in zip(arrays, directions, strict=True)))
+        return function(
+            *(array + t * step * d for array, d in zip(arrays, directions, strict=True))
+        )
 
     return (8 * (at(1) - at(-1)) - (at(2) - at(-2))) / (12 * step)
 
@@ -32,9 +34,31 @@ def flat(values):
 
 def dense_outputs(X, y, w):
     fit = mf.ols(X, y, weights=w)
-    names = "params stderr pvalue cov rss tss rse r2 r2_adj f f_pvalue aic vif anova_ss".split()
+    names = [
+        "params",
+        "stderr",
+        "pvalue",
+        "cov",
+        "rss",
+        "tss",
+        "rse",
+        "r2",
+        "r2_adj",
+        "f",
+        "f_pvalue",
+        "aic",
+        "vif",
+        "anova_ss",
+    ]
     interval = fit.predict_interval(X[0, :2], "prediction", weights=2.0)
-    return flat([*(getattr(fit, n) for n in names), fit.conf_int(), *interval, fit.test(np.eye(3)[1:], 1).pvalue])
+    return flat(
+        [
+            *(getattr(fit, n) for n in names),
+            fit.conf_int(),
+            *interval,
+            fit.test(np.eye(3)[1:], 1).pvalue,
+        ]
+    )
 
 
 def robust_outputs(X, y, w):
@@ -54,7 +78,9 @@ def diagnostic_outputs(X, y, w):
 
 def grouped_outputs(X, y, w):
     cov_type = mf.Cluster(np.arange(24) // 5)
-    fit = mf.grouped(X.reshape(24, 2), y.reshape(24), np.arange(24) % 2, weights=w.reshape(24), cov_type=cov_type)
+    fit = mf.grouped(
+        X.reshape(24, 2), y.reshape(24), np.arange(24) % 2, weights=w.reshape(24), cov_type=cov_type
+    )
     return flat([fit.params, fit.stderr, fit.r2])
 
 
@@ -100,7 +126,9 @@ def test_first_derivatives(jax, rng, name):
 
     forward, backward = both_modes(arrays)
     close(forward, expected, 1e-6, 1e-8)
-    close(sum((b * d).sum() for b, d in zip(backward, directions, strict=True)), expected @ mix, 1e-6)
+    close(
+        sum((b * d).sum() for b, d in zip(backward, directions, strict=True)), expected @ mix, 1e-6
+    )
 
 
 @pytest.mark.parametrize("layout", ["ols", "rolling"])
@@ -108,14 +136,25 @@ def test_second_derivatives(jax, rng, layout):
     arrays, directions = point(rng)
 
     def loss(X, y, w):
-        fit = mf.ols(X, y, weights=w, cov_type="HC1") if layout == "ols" else mf.rolling(X, y, 9, weights=w)[:, -1]
+        fit = (
+            mf.ols(X, y, weights=w, cov_type="HC1")
+            if layout == "ols"
+            else mf.rolling(X, y, 9, weights=w)[:, -1]
+        )
         return fit.params.sum() + fit.stderr.sum() + fit.r2.sum()
 
     def slope(*arrays):
-        return sum((g * d).sum() for g, d in zip(jax.grad(loss, (0, 1, 2))(*arrays), directions, strict=True))
+        return sum(
+            (g * d).sum()
+            for g, d in zip(jax.grad(loss, (0, 1, 2))(*arrays), directions, strict=True)
+        )
 
-    expected = directional(lambda *a: directional(loss, a, directions, 1e-3), arrays, directions, 1e-3)
-    forward, backward = jax.jit(lambda *a: (jax.jvp(slope, a, directions)[1], jax.grad(slope, (0, 1, 2))(*a)))(*arrays)
+    expected = directional(
+        lambda *a: directional(loss, a, directions, 1e-3), arrays, directions, 1e-3
+    )
+    forward, backward = jax.jit(
+        lambda *a: (jax.jvp(slope, a, directions)[1], jax.grad(slope, (0, 1, 2))(*a))
+    )(*arrays)
     close(forward, expected, 1e-6)
     close(sum((b * d).sum() for b, d in zip(backward, directions, strict=True)), expected, 1e-6)
 
@@ -135,7 +174,13 @@ def test_flagged_fits_and_removed_rows_do_not_spoil_gradients(jax, rng):
 
     def loss(shift, X, y, weights):
         fit = mf.ols(X + shift, y + shift, weights=weights)
-        values = fit.params.sum(-1) + fit.stderr.sum(-1) + fit.pvalue[:, 1] + fit.r2_adj + fit.predict(X[1]).sum(-1)
+        values = (
+            fit.params.sum(-1)
+            + fit.stderr.sum(-1)
+            + fit.pvalue[:, 1]
+            + fit.r2_adj
+            + fit.predict(X[1]).sum(-1)
+        )
         return jax.numpy.where(fit.ok, values, 0).sum() + fit.params[2, 1], fit.ok
 
     gradients, ok = jax.jit(jax.grad(loss, (0, 1, 2, 3), has_aux=True))(0.0, X, y, weights)
@@ -172,13 +217,17 @@ def test_vmap_scan_checkpoint_and_pytrees(jax, rng):
 
 
 def test_an_unmapped_design_is_factorised_once(jax):
-    text = str(jax.make_jaxpr(jax.vmap(lambda y: mf.ols(np.ones((50, 6)), y).params))(np.ones((977, 50))))
+    text = str(
+        jax.make_jaxpr(jax.vmap(lambda y: mf.ols(np.ones((50, 6)), y).params))(np.ones((977, 50)))
+    )
     assert "977,7]" in text and not re.search(r"977,7,7|7,7,977|977,50,6", text)
 
 
 def test_vmap_over_groups_and_windows(jax, rng):
     (X, y), groups = realistic(rng, (2,), 30, 1), rng.integers(0, 3, (2, 30))
-    fits = jax.jit(jax.vmap(lambda X, y, g: (mf.grouped(X, y, g, 3), mf.rolling(X, y, 8))))(X, y, groups)
+    fits = jax.jit(jax.vmap(lambda X, y, g: (mf.grouped(X, y, g, 3), mf.rolling(X, y, 8))))(
+        X, y, groups
+    )
     same_fit(fits[0][1], mf.grouped(X[1], y[1], groups[1], 3))
     same_fit(fits[1], mf.rolling(X, y, 8))
     with pytest.raises(ValueError, match="num_groups"):
@@ -231,9 +280,13 @@ def test_numpy_timestamps_beside_float32_arrays(jax):
 
 
 def run_script(name, **environment):
-    paths = os.pathsep.join([str(ROOT / "src"), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
+    paths = os.pathsep.join(
+        [str(ROOT / "src"), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")]
+    )
     environment = os.environ | environment | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": paths}
-    result = subprocess.run([sys.executable, *name], env=environment, capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, *name], env=environment, capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stderr
 
 
@@ -245,4 +298,7 @@ def test_results_are_pytrees_whichever_is_imported_first(jax):
 
 @pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map"])
 def test_sharded_batches_stay_sharded(jax, mode):
-    run_script([str(ROOT / "tests" / "sharding.py"), mode], XLA_FLAGS="--xla_force_host_platform_device_count=4")
+    run_script(
+        [str(ROOT / "tests" / "sharding.py"), mode],
+        XLA_FLAGS="--xla_force_host_platform_device_count=4",
+    )

@@ -53,13 +53,24 @@ def test_weights(fit_one):
     assert (host(fit.df_resid), host(fit.ok)) == (2, True)
     fit = fit_one(X5, Y5, weights=[1.0, 2, 0, 1, 3])
     close(fit.params, [0, 1.5], atol=1e-12)
-    close([host(fit.df_resid), host(fit.stderr)[1], host(fit.pvalue)[1]], [2, 0.37567144, 0.05737864], 1e-7)
+    close(
+        [host(fit.df_resid), host(fit.stderr)[1], host(fit.pvalue)[1]],
+        [2, 0.37567144, 0.05737864],
+        1e-7,
+    )
     for scale in (1, 1e-250, 1e250):
         fit = fit_one(X5, Y5, weights=scale * np.array([1, 2, 1, 1, 3]))
         close([*host(fit.params), host(fit.stderr)[1]], [0.0979021, 1.48951049, 0.3119017], 1e-7)
     for junk in (np.inf, 1e308):
-        close(fit_one([1, junk, 3, 4, 5], [2, -junk, 5, 4, 8], weights=[1.0, 0, 1, 1, 1]).params, [4 / 7, 9 / 7])
-    for weight, status in [(-1, Status.INVALID), (NAN, Status.NONFINITE), (np.inf, Status.NONFINITE)]:
+        close(
+            fit_one([1, junk, 3, 4, 5], [2, -junk, 5, 4, 8], weights=[1.0, 0, 1, 1, 1]).params,
+            [4 / 7, 9 / 7],
+        )
+    for weight, status in [
+        (-1, Status.INVALID),
+        (NAN, Status.NONFINITE),
+        (np.inf, Status.NONFINITE),
+    ]:
         fit = fit_one(X5, Y5, weights=[1.0, weight, 1, 1, 1])
         assert host(fit.status) == status
         close(fit.params, [NAN, NAN])
@@ -72,7 +83,11 @@ def test_degenerate_data(fit_one):
         assert host(fit.status) == Status.RANK_DEFICIENT
     for level in (0.7, 0.0):
         fit = fit_one(X5, [level] * 5)
-        close([*host(fit.params), host(fit.rse), host(fit.r2), host(fit.f)], [level, 0, 0, NAN, NAN], 0)
+        close(
+            [*host(fit.params), host(fit.rse), host(fit.r2), host(fit.f)],
+            [level, 0, 0, NAN, NAN],
+            0,
+        )
         close(fit.pvalue, [NAN, NAN])
         assert host(fit.status) == Status.CONSTANT_Y
     for unit in (1, 2.0**-700):
@@ -102,7 +117,11 @@ def test_float32_mixed_scales(fit_one):
 def test_no_intercept_and_small_integers(fit_one):
     close(fit_one(np.int16(100 * X5), np.int16(100 * Y5), intercept=False).r2, 0.96163328, 1e-8)
     fit = fit_one(np.int16(X5), np.int16([21, 19, 22, 20, 23]), intercept=False)
-    close([*host(fit.params), *host(fit.stderr), host(fit.r2)], [64 / 11, 1.26703272, 0.84054997], 1e-8)
+    close(
+        [*host(fit.params), *host(fit.stderr), host(fit.r2)],
+        [64 / 11, 1.26703272, 0.84054997],
+        1e-8,
+    )
 
 
 def test_all_dummies_and_an_intercept(fit_one, xp):
@@ -117,7 +136,11 @@ def test_all_dummies_and_an_intercept(fit_one, xp):
 def test_gaps_differ_by_response(xp):
     Y = np.array([[2, NAN, 5, 4, 8], [9, 7, 8, 3, NAN], [NAN] * 5])
     masked = np.ma.array(np.nan_to_num(Y, nan=1e300), mask=np.isnan(Y))
-    for fit in (xp.line(X5, Y, nan_policy="omit"), xp.line(X5, masked), xp.line(X5, masked.T, axis=0)):
+    for fit in (
+        xp.line(X5, Y, nan_policy="omit"),
+        xp.line(X5, masked),
+        xp.line(X5, masked.T, axis=0),
+    ):
         close(fit.params, [[4 / 7, 9 / 7], [11, -1.7], [NAN, NAN]])
         assert host(fit.nobs).tolist() == [4, 4, 0]
         assert host(fit.status).tolist() == [0, 0, Status.TOO_FEW_ROWS]
@@ -134,7 +157,10 @@ def test_line_and_pearson(xp):
         assert host(result.status).tolist() == [0] * 5 + [Status.RANK_DEFICIENT, Status.CONSTANT_Y]
     close(xp.pearson(x, y).pvalue, [0.04142418] * 4 + [0, NAN, NAN], 1e-6, 1e-40)
     fit = xp.line(np.array([1.0, 3]), np.array([5.0, 9]))
-    close([host(fit.intercept), host(fit.slope), host(fit.slope_stderr), host(fit.rse)], [3, 2, NAN, NAN])
+    close(
+        [host(fit.intercept), host(fit.slope), host(fit.slope_stderr), host(fit.rse)],
+        [3, 2, NAN, NAN],
+    )
     assert host(fit.status) == Status.TOO_FEW_ROWS
 
 
@@ -143,7 +169,15 @@ def test_ridge(xp):
     y = np.array([Y5, 1e200 * Y5, Y5, Y5, [0.7] * 5, Y5, Y5])
     fit = xp.ridge(x, y, np.array([3.0, 3, 3, 3, 3, -1, 3]))
     close(host(fit.params)[:, 1], [1, 1.3, 1, 0, 0, NAN, NAN])
-    assert host(fit.status).tolist() == [0, 0, 0, 0, Status.CONSTANT_Y, Status.INVALID, Status.NONFINITE]
+    assert host(fit.status).tolist() == [
+        0,
+        0,
+        0,
+        0,
+        Status.CONSTANT_Y,
+        Status.INVALID,
+        Status.NONFINITE,
+    ]
 
 
 def test_a_spike_leaves_the_window(xp):
@@ -154,13 +188,20 @@ def test_a_spike_leaves_the_window(xp):
 def test_p_underflows(xp):
     x = np.arange(200.0)
     fit = xp.line(x, x + (-1) ** x / 4)
-    close([host(fit.slope_tvalue), -host(fit.slope_log_pvalue) / np.log(10)], [3249.5747, 469.21954], 1e-7)
+    close(
+        [host(fit.slope_tvalue), -host(fit.slope_log_pvalue) / np.log(10)],
+        [3249.5747, 469.21954],
+        1e-7,
+    )
     assert host(fit.slope_pvalue) == 0
 
 
 def test_leverage_one(xp):
     X = np.column_stack([X5, [0, 0, 0, 0, 1]])
-    for fit in (xp.ols(X, Y5, cov_type="HC3"), xp.grouped(X, Y5, np.zeros(5, int), 1, cov_type="HC2")[0]):
+    for fit in (
+        xp.ols(X, Y5, cov_type="HC3"),
+        xp.grouped(X, Y5, np.zeros(5, int), 1, cov_type="HC2")[0],
+    ):
         close(fit.params, [1.5, 0.8, 2.5])
         close(fit.stderr, [NAN] * 3)
         assert host(fit.status) == Status.FULL_LEVERAGE

@@ -22,7 +22,11 @@ def test_groups(xp, dtype, rng):
     X, y, groups = ragged(rng, dtype)
     fit = xp.grouped(X, y, groups, 13)
     for g in range(13):
-        same_fit(fit[g], mf.ols(X[groups == g].astype(float), y[groups == g].astype(float)), tolerance(dtype))
+        same_fit(
+            fit[g],
+            mf.ols(X[groups == g].astype(float), y[groups == g].astype(float)),
+            tolerance(dtype),
+        )
     agrees_with_exact(fit[5], X[groups == 5], y[groups == 5], tolerance(dtype))
 
 
@@ -53,8 +57,14 @@ def test_group_means_far_apart_lose_no_digits(xp, rng):
 
 def test_codes_out_of_range_and_no_rows(xp, rng):
     x = rng.normal(size=6)
-    assert host(xp.grouped(x, x * x, np.array([0, 0, 0, 1, 1, 2]), 2).status).tolist() == [Status.INVALID] * 2
-    assert host(xp.grouped(x[:0], x[:0], np.zeros(0, int), 2).status).tolist() == [Status.TOO_FEW_ROWS] * 2
+    assert (
+        host(xp.grouped(x, x * x, np.array([0, 0, 0, 1, 1, 2]), 2).status).tolist()
+        == [Status.INVALID] * 2
+    )
+    assert (
+        host(xp.grouped(x[:0], x[:0], np.zeros(0, int), 2).status).tolist()
+        == [Status.TOO_FEW_ROWS] * 2
+    )
     assert mf.grouped([], [], []).params.shape == (0, 2)
     with pytest.raises(ValueError, match="number the groups"):
         mf.grouped(x, x, [10**12] * 6)
@@ -70,7 +80,15 @@ def each_window(fit, X, y, window, ends, rtol, least, **options):
         assert (host(fit[..., t].status)[~enough] & Status.TOO_FEW_ROWS).all()
         assert np.isnan(host(fit[..., t].params)[~enough]).all()
         for name in ("params", "stderr", "r2", "status", *(["loglik"] if t > 9 else [])):
-            close(host(getattr(fit, name))[..., t, *[slice(None)] * (name in ("params", "stderr"))][enough], getattr(expected, name)[enough], rtol, rtol, f"{name} at {t}")
+            close(
+                host(getattr(fit, name))[..., t, *[slice(None)] * (name in ("params", "stderr"))][
+                    enough
+                ],
+                getattr(expected, name)[enough],
+                rtol,
+                rtol,
+                f"{name} at {t}",
+            )
 
 
 @pytest.mark.core
@@ -83,7 +101,9 @@ def test_windows(xp, dtype, rng, window):
     each_window(fit, X, y, window, ends, 5 * tolerance(dtype), window)
 
 
-@pytest.mark.parametrize(("window", "intercept"), [(7, True), (None, True), (390, False), (2000, True)])
+@pytest.mark.parametrize(
+    ("window", "intercept"), [(7, True), (None, True), (390, False), (2000, True)]
+)
 def test_windows_with_weights_gaps_and_one_design(xp, rng, window, intercept):
     X, y = realistic(rng, (), 900, 2)
     y, weights = y + rng.normal(size=(2, 900)), rng.integers(0, 5, (2, 900)) / 2
@@ -91,7 +111,9 @@ def test_windows_with_weights_gaps_and_one_design(xp, rng, window, intercept):
     y[1, :600] = X[:600, 0] + 1e-6 * rng.normal(size=600)
     options = {"weights": weights, "nan_policy": "omit", "intercept": intercept}
     fit = xp.rolling(X, y, window, 4, **options)
-    each_window(fit, X, y, window, [0, 3, 6, *range(10, 900, 37), 255, 256, 899], 1e-7, 4, **options)
+    each_window(
+        fit, X, y, window, [0, 3, 6, *range(10, 900, 37), 255, 256, 899], 1e-7, 4, **options
+    )
 
 
 def test_default_min_obs_and_axis(xp, rng):

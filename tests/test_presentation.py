@@ -9,7 +9,16 @@ import manyfit as mf
 
 def test_summary_of_one_fit(xp):
     lines = xp.line(X5, Y5).summary().splitlines()
-    assert lines[4].split() == ["x", "1.3", "0.378594", "3.434", "0.0414", "*", "0.0951453", "2.50485"]
+    assert lines[4].split() == [
+        "x",
+        "1.3",
+        "0.378594",
+        "3.434",
+        "0.0414",
+        "*",
+        "0.0951453",
+        "2.50485",
+    ]
     assert "Residual standard error: 1.197 on 3 degrees of freedom" in lines
     assert "F: 11.79 on 1 and 3 degrees of freedom, p: 0.0414" in lines
     assert "slope=1.3" in repr(xp.line(X5, Y5))
@@ -19,7 +28,10 @@ def test_flags_and_conventions_are_explained():
     assert "uncentred" in mf.ols(X5, Y5, intercept=False).summary()
     assert "depends on earlier ones" in mf.line([1] * 5, Y5).summary()
     assert "HAC(2)" in mf.line(X5, Y5, X5**2, cov_type=mf.HAC(2)).summary()
-    assert "6.03e-470" in mf.line(np.arange(200), np.arange(200) + (-1.0) ** np.arange(200) / 4).summary()
+    assert (
+        "6.03e-470"
+        in mf.line(np.arange(200), np.arange(200) + (-1.0) ** np.arange(200) / 4).summary()
+    )
     assert "0 fits" in mf.line(X5, np.empty((0, 5))).summary()
 
 
@@ -39,7 +51,11 @@ def test_names_stay_text(plt):
     summary = mf.line(x.rename(name), Y5).summary()
     assert "<script>" not in summary._repr_html_() and "&lt;script&gt;" in summary._repr_html_()
     assert "\x1b" not in summary
-    for drawn in (mf.plot.line(x, Y5), mf.plot.coefficients(mf.line(x, Y5)), mf.plot.coefficients(mf.line(x, [Y5] * 2))):
+    for drawn in (
+        mf.plot.line(x, Y5),
+        mf.plot.coefficients(mf.line(x, Y5)),
+        mf.plot.coefficients(mf.line(x, [Y5] * 2)),
+    ):
         drawn.figure.canvas.draw()
 
 
@@ -65,9 +81,16 @@ def test_diagnostic_and_coefficient_plots(plt, rng):
     X, y = realistic(rng, (50,), 30, 2)
     diagnostics = mf.diagnose(X, y)
     figure = mf.plot.diagnostics(diagnostics[0])
-    close(figure.axes[3].collections[0].get_offsets(), np.column_stack([diagnostics.leverage[0], diagnostics.rstandard[0]]))
+    close(
+        figure.axes[3].collections[0].get_offsets(),
+        np.column_stack([diagnostics.leverage[0], diagnostics.rstandard[0]]),
+    )
     ax = mf.plot.coefficients(diagnostics.fit[0])
     close(np.array(ax.collections[0].get_segments())[..., 0], diagnostics.fit[0].conf_int())
-    assert [ax.get_title() for ax in mf.plot.coefficients(diagnostics.fit).axes] == ["Intercept", "x1", "x2"]
+    assert [ax.get_title() for ax in mf.plot.coefficients(diagnostics.fit).axes] == [
+        "Intercept",
+        "x1",
+        "x2",
+    ]
     with pytest.raises(ValueError, match="index one fit"):
         mf.plot.diagnostics(diagnostics)

@@ -26,7 +26,9 @@ def test_no_jump_in_error_where_the_fast_pass_hands_over(rng, digits_lost, noise
     y = X.sum(1) + 10**noise * rng.normal(size=15)
     with mpmath.workdps(80):
         A = mpmath.matrix(np.column_stack([np.ones(15), X]).tolist())
-        params = np.array(mpmath.lu_solve(A.T * A, A.T * mpmath.matrix(y.tolist())).tolist(), float)[:, 0]
+        params = np.array(
+            mpmath.lu_solve(A.T * A, A.T * mpmath.matrix(y.tolist())).tolist(), float
+        )[:, 0]
     error = np.linalg.norm(mf.ols(X, y).params - params) / np.linalg.norm(params)
     assert error <= max(1e-12, 1e-22 * 100**digits_lost)
 
@@ -45,9 +47,15 @@ def test_shifting_scaling_and_permuting(rng, exponent, shift):
 
 def messy(rng, n, p):
     """Few distinct values, so that ties, constants and perfect fits all occur."""
-    X, y = rng.integers(0, 3, (n, p)) + 1e6 * rng.integers(0, 2), rng.integers(0, 4, n).astype(float)
+    X, y = (
+        rng.integers(0, 3, (n, p)) + 1e6 * rng.integers(0, 2),
+        rng.integers(0, 4, n).astype(float),
+    )
     y[rng.random(n) < 0.1], X[rng.random((n, p)) < 0.01] = np.nan, np.inf
-    options = {"nan_policy": rng.choice(["omit", "propagate"], p=[0.8, 0.2]), "intercept": rng.random() < 0.7}
+    options = {
+        "nan_policy": rng.choice(["omit", "propagate"], p=[0.8, 0.2]),
+        "intercept": rng.random() < 0.7,
+    }
     return X, y, rng.integers(0, 4, n).astype(float), options
 
 
@@ -83,5 +91,7 @@ def test_each_window_is_ols_on_its_rows(rng, window, p):
 def test_each_response_is_ols_on_its_rows(rng, n, p):
     X, _, _, options = messy(rng, n, p)
     y, weights = np.array([messy(rng, n, p)[1:3] for _ in range(4)]).transpose(1, 0, 2)
-    for fit, own, w in zip(mf.ols(X, y.T, weights=weights.T, axis=0, **options), y, weights, strict=True):
+    for fit, own, w in zip(
+        mf.ols(X, y.T, weights=weights.T, axis=0, **options), y, weights, strict=True
+    ):
         same_up_to_rounding(fit, mf.ols(X[w > 0], own[w > 0], weights=w[w > 0], **options))

@@ -17,7 +17,9 @@ def test_several_outputs_and_penalties(xp, dtype, rng, n, p):
     Y, alphas = (y + rng.normal(size=(2, n))).astype(dtype), np.array([0.01, 1, 300], dtype)
     fit, rtol = xp.ridge(X, Y, alphas[:, None]), 10 * tolerance(dtype)
     X, Y = X.astype(float), Y.astype(float)
-    errors = linear_model.RidgeCV(alphas.astype(float), store_cv_results=True, gcv_mode="svd").fit(X, Y.T)
+    errors = linear_model.RidgeCV(alphas.astype(float), store_cv_results=True, gcv_mode="svd").fit(
+        X, Y.T
+    )
     close(fit.loo_mse, errors.cv_results_.mean(0).T, rtol)
     singular = np.linalg.svd(X - X.mean(0), compute_uv=False) ** 2
     for i, alpha in enumerate(alphas.tolist()):
@@ -38,7 +40,9 @@ def test_weights_gaps_and_leaving_one_out(xp, rng, p, intercept):
     fit = xp.ridge(X, y, 0.7, weights=weights, nan_policy="omit", intercept=intercept)
 
     def refit(rows):
-        return linear_model.Ridge(0.7, fit_intercept=intercept, solver="svd").fit(X[rows], y[rows], weights[rows])
+        return linear_model.Ridge(0.7, fit_intercept=intercept, solver="svd").fit(
+            X[rows], y[rows], weights[rows]
+        )
 
     rows = np.arange(2, 14)
     close(host(fit.params)[intercept:], refit(rows).coef_, 1e-8)

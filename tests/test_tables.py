@@ -17,7 +17,9 @@ pytest.importorskip("formulaic")
 @pytest.fixture(params=["pandas", "nullable", "polars", "pyarrow"])
 def table(request):
     def make(columns):
-        lists = {name: np.asarray(values, object).tolist() for name, values in dict(columns).items()}
+        lists = {
+            name: np.asarray(values, object).tolist() for name, values in dict(columns).items()
+        }
         if request.param in ("polars", "pyarrow"):
             library = pytest.importorskip(request.param)
             return getattr(library, "table", getattr(library, "DataFrame", None))(lists)
@@ -30,7 +32,11 @@ def table(request):
 
 @pytest.fixture
 def panel(rng):
-    columns = {"x": rng.normal(size=120) + 5, "z": rng.integers(0, 9, 120), "w": rng.uniform(1, 2, 120)}
+    columns = {
+        "x": rng.normal(size=120) + 5,
+        "z": rng.integers(0, 9, 120),
+        "w": rng.uniform(1, 2, 120),
+    }
     columns |= {"g": rng.choice(["b", "é", "a"], 120), "h": rng.choice([7, -2], 120)}
     return pd.DataFrame(columns).assign(y=lambda d: d.x + d.z + rng.normal(size=120))
 
@@ -39,25 +45,39 @@ def values(frame, name):
     return nw.from_native(frame)[name].to_list()
 
 
-@pytest.mark.parametrize("spec", ["y ~ x + z", "y ~ 0 + x", "y ~ x * g + I(z**2)", "np.log(y) ~ C(h) + x:z", "y ~ 1"])
+@pytest.mark.parametrize(
+    "spec", ["y ~ x + z", "y ~ 0 + x", "y ~ x * g + I(z**2)", "np.log(y) ~ C(h) + x:z", "y ~ 1"]
+)
 def test_agrees_with_statsmodels(table, panel, spec):
     gappy = panel.astype(object)
     gappy.loc[3, "x"], gappy.loc[5] = None, None
     fit = mf.formula(spec, table(gappy), weights="w")
     rows = panel.drop([3, 5] if "x" in spec else [5])
     peer = smf.wls(spec, rows, weights=rows.w).fit()
-    order = [[n.replace(" ", "") for n in peer.params.index].index(n.replace(" ", "").replace(".0", "")) for n in fit.names]
+    order = [
+        [n.replace(" ", "") for n in peer.params.index].index(n.replace(" ", "").replace(".0", ""))
+        for n in fit.names
+    ]
     close(fit.params, peer.params.to_numpy()[order])
     close(fit.stderr, peer.bse.to_numpy()[order])
     expected = peer.predict(panel[:9]).to_numpy(copy=True)
     expected[[3, 5]] = np.nan if "x" in spec else expected[0]
     close(pickle.loads(pickle.dumps(fit)).predict(table(gappy[:9][gappy.columns[::-1]])), expected)
-    close(np.delete(mf.diagnose(spec, table(gappy), weights="w").residuals, panel.index.difference(rows.index)), peer.resid)
+    close(
+        np.delete(
+            mf.diagnose(spec, table(gappy), weights="w").residuals,
+            panel.index.difference(rows.index),
+        ),
+        peer.resid,
+    )
 
 
 def test_transforms_keep_their_training_state(table, panel):
     fit = mf.formula("y ~ poly(x, 2) + scale(z)", table(panel))
-    close(fit.predict(table(panel[:3])), smf.ols("y ~ x + I(x**2) + z", panel).fit().predict(panel[:3]))
+    close(
+        fit.predict(table(panel[:3])),
+        smf.ols("y ~ x + I(x**2) + z", panel).fit().predict(panel[:3]),
+    )
 
 
 @pytest.mark.parametrize("by", ["g", "h", ["g", "h"]])
@@ -69,19 +89,30 @@ def test_groups(table, panel, by):
     groups = list(panel[5:].groupby(by))
     keys = nw.from_native(fit.keys, allow_series=True)
     assert (keys.rows() if isinstance(by, list) else keys.to_list()) == [key for key, _ in groups]
-    peers = [smf.ols("y ~ x", rows).fit(cov_type="cluster", cov_kwds={"groups": rows.z}) for _, rows in groups]
+    peers = [
+        smf.ols("y ~ x", rows).fit(cov_type="cluster", cov_kwds={"groups": rows.z})
+        for _, rows in groups
+    ]
     terms, models = fit.to_frame(), fit[::-1].to_frame("model")
     assert type(terms) is type(data)
     assert values(terms, "term") == ["Intercept", "x"] * len(groups)
     close(values(terms, "stderr"), np.ravel([peer.bse for peer in peers]))
     close(values(models, "r2"), [peer.rsquared for peer in peers[::-1]])
-    assert values(models, by[0])[::-1] == values(terms, by[0])[::2] == [rows[by[0]].iloc[0] for _, rows in groups]
+    assert (
+        values(models, by[0])[::-1]
+        == values(terms, by[0])[::2]
+        == [rows[by[0]].iloc[0] for _, rows in groups]
+    )
 
 
 @pytest.mark.parametrize(("window", "on"), [(6, None), (9, "t"), (None, "t")])
 def test_windows(table, panel, rng, window, on):
     panel["g"] = rng.choice(["a", "b", "c"], 120, p=[0.7, 0.25, 0.05])
-    panel["t"] = panel.groupby("g").x.transform(lambda x: rng.permutation(int(1.4 * len(x)))[: len(x)]).astype(int)
+    panel["t"] = (
+        panel.groupby("g")
+        .x.transform(lambda x: rng.permutation(int(1.4 * len(x)))[: len(x)])
+        .astype(int)
+    )
     panel.loc[panel.t > 100, "t"] += 10**12
     fit = mf.formula("y ~ x", table(panel), by="g", window=window, on=on, min_obs=4)
     position = panel.t if on else panel.groupby("g").cumcount()
@@ -93,7 +124,9 @@ def test_windows(table, panel, rng, window, on):
 
 
 def test_odd_names_large_integers_and_empty_tables(table):
-    data = table({"prix €": Y5, "âge total": X5, "ns": [17 * 10**17 + i for i in range(5)], "term": [1] * 5})
+    data = table(
+        {"prix €": Y5, "âge total": X5, "ns": [17 * 10**17 + i for i in range(5)], "term": [1] * 5}
+    )
     fit = mf.formula("`prix €` ~ `âge total`", data, by="term")
     assert fit.names == ("Intercept", "âge total") and values(fit.to_frame(), "term_key") == [1, 1]
     close(mf.formula("`prix €` ~ I(2 * `âge total`)", data).params, [0.5, 0.65])
@@ -105,7 +138,9 @@ def test_odd_names_large_integers_and_empty_tables(table):
 
 
 def test_messages_name_the_column_and_the_cause(table, panel):
-    data = table(panel.assign(text=panel.x.astype(str), day=pd.Timestamp("2021-03-01").to_pydatetime()))
+    data = table(
+        panel.assign(text=panel.x.astype(str), day=pd.Timestamp("2021-03-01").to_pydatetime())
+    )
     for spec, options, error, message in [
         ("y ~ xx", {}, ValueError, "no column 'xx'"),
         ("y ~ np.log(xx)", {}, ValueError, "no column 'xx'"),
@@ -145,10 +180,17 @@ def test_tables_in_ols_and_line(table):
 def test_pandas_indexes():
     x, y = pd.Series(X5, name="dose"), pd.Series(Y5)
     assert mf.line(x, y).names == ("Intercept", "dose")
-    for call in (mf.line, mf.ols, mf.pearson, lambda x, y: mf.formula("dose ~ 1", x.to_frame(), weights=y)):
+    for call in (
+        mf.line,
+        mf.ols,
+        mf.pearson,
+        lambda x, y: mf.formula("dose ~ 1", x.to_frame(), weights=y),
+    ):
         with pytest.raises(ValueError, match="index"):
             call(x, y[::-1])
-    pd.testing.assert_series_equal(mf.fdr(pd.Series([0.04, 0.01], ["a", "b"])), pd.Series([0.04, 0.02], ["a", "b"]))
+    pd.testing.assert_series_equal(
+        mf.fdr(pd.Series([0.04, 0.01], ["a", "b"])), pd.Series([0.04, 0.02], ["a", "b"])
+    )
 
 
 def test_frames_from_arrays():

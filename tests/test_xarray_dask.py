@@ -14,13 +14,19 @@ xr, da = pytest.importorskip("xarray"), pytest.importorskip("dask.array")
 def cube(rng):
     values = rng.normal(size=(4, 36, 5)) + np.arange(36)[:, None]
     values[0, :, 0], values[1, :3] = np.nan, np.nan
-    coords = {"time": xr.date_range("2000-01-01", periods=36, freq="MS"), "lat": [1, 2, 3, 4], "height": 2}
+    coords = {
+        "time": xr.date_range("2000-01-01", periods=36, freq="MS"),
+        "lat": [1, 2, 3, 4],
+        "height": 2,
+    }
     return xr.DataArray(values, coords, ("lat", "time", "lon"))
 
 
 @pytest.mark.parametrize("chunks", [None, {"lat": 2}, {"time": 7, "lon": 2}])
 def test_trends_agree_with_polyfit(cube, chunks):
-    trend = mf.xarray.line("time", cube.chunk(chunks) if chunks else cube, "time", "decade", nan_policy="omit")
+    trend = mf.xarray.line(
+        "time", cube.chunk(chunks) if chunks else cube, "time", "decade", nan_policy="omit"
+    )
     assert bool(trend.slope.chunks) == bool(chunks)
     days = cube.assign_coords(time=(cube.time - cube.time[0]) / np.timedelta64(1, "D"))
     expected = days.polyfit("time", 1).polyfit_coefficients
@@ -35,7 +41,9 @@ def test_trends_agree_with_polyfit(cube, chunks):
     close(adjusted, mf.fdr(trend.slope_pvalue.values, 1))
 
 
-@pytest.mark.parametrize(("calendar", "year"), [("standard", 365.25), ("360_day", 360), ("noleap", 365)])
+@pytest.mark.parametrize(
+    ("calendar", "year"), [("standard", 365.25), ("360_day", 360), ("noleap", 365)]
+)
 def test_dates(calendar, year):
     pytest.importorskip("cftime")
     y = xr.DataArray(Y5, {"time": xr.date_range("2021-03-01", periods=5, calendar=calendar)})
@@ -47,7 +55,9 @@ def test_dates(calendar, year):
 
 
 def test_ols_and_pearson_match_dimensions_by_name(cube, rng):
-    indices = xr.Dataset({name: ("time", rng.normal(size=36)) for name in ("enso", "nao")}, {"time": cube.time})
+    indices = xr.Dataset(
+        {name: ("time", rng.normal(size=36)) for name in ("enso", "nao")}, {"time": cube.time}
+    )
     expected = mf.ols(indices.to_dataarray().values.T, cube.values, axis=1, cov_type=mf.HAC(2))
     for X in (indices, indices.to_dataarray("index")):
         fit = mf.xarray.ols(X, cube, "time", cov_type=mf.HAC(2))
@@ -56,7 +66,9 @@ def test_ols_and_pearson_match_dimensions_by_name(cube, rng):
     both = indices.to_dataarray("index")
     r = mf.xarray.pearson(both, cube, "time", nan_policy="omit").r
     close(r, xr.corr(cube, both, "time").transpose(*r.dims))
-    adjusted = mf.xarray.line(indices.nao, cube, "time", covariates=indices.enso, cov_type=mf.HAC(2))
+    adjusted = mf.xarray.line(
+        indices.nao, cube, "time", covariates=indices.enso, cov_type=mf.HAC(2)
+    )
     close(adjusted.slope_stderr, expected.stderr[..., 2])
     with pytest.raises(ValueError, match="coordinates"):
         mf.xarray.line(indices.nao[::-1], cube, "time")
@@ -68,13 +80,22 @@ def test_ols_and_pearson_match_dimensions_by_name(cube, rng):
 def test_any_chunking_gives_the_answer_in_memory(rng, chunks, intercept, dtype):
     X, y = realistic(rng, (8,), 50, 3, dtype)
     weights = (rng.integers(0, 4, (8, 50)) / 2).astype(dtype)
-    X[0, :, 2], y[1], y[2, :30], X[3, 7, 0], weights[4], weights[5, 0] = X[0, :, 0] * 1.8, 0, np.nan, np.inf, 0, -1
+    X[0, :, 2], y[1], y[2, :30], X[3, 7, 0], weights[4], weights[5, 0] = (
+        X[0, :, 0] * 1.8,
+        0,
+        np.nan,
+        np.inf,
+        0,
+        -1,
+    )
     X[6, :, 1], weights[3, 7] = np.arange(50) >= 40, 1
     options = {"weights": weights, "nan_policy": "omit", "intercept": intercept}
     lazy = mf.ols(da.from_array(X, (*chunks, 2)), da.from_array(y, chunks), **options)
     expected, rtol = mf.ols(X, y, **options), 1e-9 if dtype == np.float64 else 5e-3
     assert isinstance(lazy.stderr, da.Array) and lazy.stderr.dtype == dtype and lazy.shape == (8,)
-    same_fit(lazy.compute(), expected, rtol, ("params", "stderr", "status", "nobs", "aic", "aliased"))
+    same_fit(
+        lazy.compute(), expected, rtol, ("params", "stderr", "status", "nobs", "aic", "aliased")
+    )
     close(lazy.predict(X[7, :2], axis=0), expected.predict(X[7, :2], axis=0), rtol)
 
 
@@ -91,7 +112,10 @@ def test_other_functions_and_methods(rng):
     for call, read in [
         (lambda y: mf.ols(X, y, axis=0), lambda fit: fit.test([0, 1, -1]).pvalue),
         (lambda y: mf.ols(X, y, axis=0, cov_type="HC3"), lambda fit: fit.conf_int(0.9)),
-        (lambda y: mf.line(X[:, 0], y, axis=0), lambda fit: fit.predict_interval([1, 2], "prediction")[1]),
+        (
+            lambda y: mf.line(X[:, 0], y, axis=0),
+            lambda fit: fit.predict_interval([1, 2], "prediction")[1],
+        ),
         (lambda y: mf.pearson(X[:, 0], y, X[:, 1], axis=0), lambda fit: fit.pvalue),
         (lambda y: mf.ridge(X, y, [[1], [2]], axis=0), lambda fit: fit.loo_mse),
         (lambda y: mf.rolling(X, y, 9, 5, axis=0), lambda fit: fit.stderr),
@@ -108,7 +132,11 @@ def test_one_fit_larger_than_the_workers():
     X = rng.random((n, 4), chunks=(250_000, 4)) + 1000
     y = X[:, 0] - 2 * X[:, 3] + rng.random(n, chunks=250_000) - 0.5
     cluster = distributed.LocalCluster(
-        n_workers=2, threads_per_worker=1, memory_limit="400MB", host="127.0.0.1", dashboard_address=None
+        n_workers=2,
+        threads_per_worker=1,
+        memory_limit="400MB",
+        host="127.0.0.1",
+        dashboard_address=None,
     )
     with cluster, distributed.Client(cluster):
         fit = mf.ols(X, y).compute()

@@ -86,7 +86,9 @@ def diagnostics(diagnostics: Diagnostics) -> Any:
     if not isinstance(diagnostics, Diagnostics):
         raise TypeError(f"pass the result of diagnose, not {type(diagnostics).__name__}")
     if diagnostics.shape:
-        raise ValueError(f"these diagnostics are a batch of shape {diagnostics.shape}: index one fit")
+        raise ValueError(
+            f"these diagnostics are a batch of shape {diagnostics.shape}: index one fit"
+        )
     names = ("fitted", "residuals", "rstandard", "leverage", "cooks")
     columns = [_host(getattr(diagnostics, name)) for name in names]
     (rows,) = np.isfinite(columns[2]).nonzero()
@@ -98,7 +100,13 @@ def diagnostics(diagnostics: Diagnostics) -> Any:
     panels = [
         ("Residuals vs fitted", "Fitted values", fitted, "Residuals", residuals),
         ("Normal Q-Q", "Theoretical quantiles", quantiles, "Standardised residuals", standard),
-        ("Scale-location", "Fitted values", fitted, "√|Standardised residuals|", abs(standard) ** 0.5),
+        (
+            "Scale-location",
+            "Fitted values",
+            fitted,
+            "√|Standardised residuals|",
+            abs(standard) ** 0.5,
+        ),
         ("Residuals vs leverage", "Leverage", leverage, "Standardised residuals", standard),
     ]
     for ax, (title, x_label, x, y_label, y) in zip(axes.flat, panels, strict=True):
@@ -118,7 +126,9 @@ def diagnostics(diagnostics: Diagnostics) -> Any:
     for distance, style in [(0.5, "--"), (1, "-.")]:
         limit = np.sqrt(distance * int(diagnostics.fit.rank) * (1 - hat) / hat)
         if limit[-1] < max(map(abs, last.get_ylim())):
-            last.plot(hat, limit, style, color="0.5", linewidth=1, label=f"Cook's distance {distance}")
+            last.plot(
+                hat, limit, style, color="0.5", linewidth=1, label=f"Cook's distance {distance}"
+            )
             last.plot(hat, -limit, style, color="0.5", linewidth=1)
             last.legend(frameon=False, fontsize=8)
     return figure
@@ -155,7 +165,9 @@ def _histograms(names: tuple[str, ...], params: Any) -> Any:
             # A few wild fits would squeeze all the others into one bar.
             low, middle, high = np.quantile(values, [0.002, 0.5, 0.998], method="nearest")
             margin = 0.05 * (high - low) + 1e-5 * abs(middle)
-            ax.hist(values, int(np.clip(values.size**0.5, 5, 60)), range=(low - margin, high + margin))
+            ax.hist(
+                values, int(np.clip(values.size**0.5, 5, 60)), range=(low - margin, high + margin)
+            )
             ax.axvline(middle, color="C3", linewidth=1.2)
             ax.set_xlabel(f"median {middle:.4g}")
         ax.set_title(name, **_PLAIN)

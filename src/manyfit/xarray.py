@@ -26,7 +26,9 @@ def _labelled(name: str, value: Any, y: Any, dim: Hashable) -> Any:
         return value.to_dataarray("_column")
     if isinstance(value, str):
         if value not in y.coords:
-            raise ValueError(f"{name}={value!r} is not a coordinate of y, which has {list(y.coords)}")
+            raise ValueError(
+                f"{name}={value!r} is not a coordinate of y, which has {list(y.coords)}"
+            )
         return y[value]
     if value is None or isinstance(value, xr.DataArray):
         return value
@@ -71,15 +73,26 @@ class _Call:
         named = {name: _labelled(name, v, y, dim) for name, v in given.items() if v is not None}
         for name, array in named.items():
             if dim not in array.dims:
-                raise ValueError(f"{name} has no dimension {dim!r}: its dimensions are {array.dims}")
+                raise ValueError(
+                    f"{name} has no dimension {dim!r}: its dimensions are {array.dims}"
+                )
         try:
-            self.arrays = dict(zip(named, xr.align(*named.values(), join="exact", copy=False), strict=True))
+            self.arrays = dict(
+                zip(named, xr.align(*named.values(), join="exact", copy=False), strict=True)
+            )
         except ValueError as error:
             raise ValueError(f"the coordinates of {', '.join(named)} differ: {error}") from error
 
         # A design's columns are along its last dimension that y lacks.
         self.columns = {
-            name: next((d for d in sorted(array.dims[::-1], key=lambda d: d != "_column") if d not in y.dims), None)
+            name: next(
+                (
+                    d
+                    for d in sorted(array.dims[::-1], key=lambda d: d != "_column")
+                    if d not in y.dims
+                ),
+                None,
+            )
             for name, array in named.items()
             if name in ("X", "covariates")
         }
@@ -106,9 +119,13 @@ class _Call:
             if set(coord.dims) <= set(self.dims)
         }
         if clash := {*coords, *self.dims} & {*names, *(["term", *_PER_TERM] if terms else [])}:
-            raise ValueError(f"the coordinates {sorted(map(str, clash))} have the names of results: rename them")
+            raise ValueError(
+                f"the coordinates {sorted(map(str, clash))} have the names of results: rename them"
+            )
         values = {name: getattr(result, name, None) for name in names}
-        variables = {name: (self.dims, array) for name, array in values.items() if array is not None}
+        variables = {
+            name: (self.dims, array) for name, array in values.items() if array is not None
+        }
         if terms:
             variables |= {name: ([*self.dims, "term"], getattr(result, name)) for name in _PER_TERM}
             coords["term"] = list(terms)
@@ -142,7 +159,9 @@ def line(
         weights=call["weights"], intercept=intercept, nan_policy=nan_policy, cov_type=call.cov_type,
     )  # fmt: skip
     terms = (*fit.names[:-1], str(x.name or "x")) if covariates is None else ()
-    return call.dataset(fit, (*_SLOPE, "intercept", "r", *MODEL_COLUMNS), terms).assign_attrs(attributes)
+    return call.dataset(fit, (*_SLOPE, "intercept", "r", *MODEL_COLUMNS), terms).assign_attrs(
+        attributes
+    )
 
 
 def ols(
@@ -186,5 +205,7 @@ def pearson(
         x = _labelled("x", x, y, dim)
         x = _elapsed(x, "day" if x.dtype.kind in "MmO" else None)[0]
     call = _Call(y, dim, "classic", x=x, covariates=covariates, weights=weights)
-    result = dense.pearson(call["x"], call["y"], call["covariates"], weights=call["weights"], nan_policy=nan_policy)
+    result = dense.pearson(
+        call["x"], call["y"], call["covariates"], weights=call["weights"], nan_policy=nan_policy
+    )
     return call.dataset(result, ("r", "pvalue", "log_pvalue", "nobs", "status", "ok"))

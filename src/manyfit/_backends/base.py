@@ -97,6 +97,18 @@ class Backend:
         """An array to be filled in."""
         return self.xp.empty_like(values)
 
+    def hold(self, values: Array, axis: int) -> Array:
+        """An operand whose rows were moved from `axis`, in a form that is cheap to cut up.
+
+        The result has a shape and a type, and can be cut by `map_blocks` and `window`. `gather`
+        makes an array of it again.
+        """
+        return values
+
+    def pin(self, values: Tree) -> Tree:
+        """`values`, which a compiler should compute once and keep."""
+        return values
+
     def across_batch(self, matrices: Array) -> Array:
         """Small matrices, laid out for loops that run across the batch."""
         return matrices
@@ -197,7 +209,9 @@ class Backend:
         """
         return self.run(kernel, options, ndim, *trees)
 
-    def map_statistic(self, kernel: Callable[..., Tree], trees: Any, ndim: int, size: float) -> Tree:
+    def map_statistic(
+        self, kernel: Callable[..., Tree], trees: Any, ndim: int, size: float
+    ) -> Tree:
         """`map_blocks` for a chain of small operations on `size` elements per fit."""
         if not ndim:
             return kernel(*trees)
@@ -487,7 +501,9 @@ class Backend:
         """Sums over rows of the products of columns (..., i, n) and (..., j, n)."""
         n = a.shape[-1]
         if n <= LONGEST_SUM:
-            return self.matmul(a, b.mT)
+            # The many fits that share the other operand make the product's rows.
+            swap = a.shape[:-2] != b.shape[:-2] and b.shape[-2] == 1
+            return self.matmul(b, a.mT).mT if swap else self.matmul(a, b.mT)
         xp, tiles = self.xp, n // LONGEST_SUM
         whole = tiles * LONGEST_SUM
 

@@ -55,7 +55,9 @@ class IndexedBackend(Backend):
     def segment_sum(self, values: Array, codes: Array, count: int) -> Array:
         shape = (*values.shape[:-1], count)
         sums = self.xp.zeros(math.prod(shape), self.xp.float64)
-        self.xp.add.at(sums, self._flat_codes(values, codes, count), self.cast(values, sums.dtype).ravel())
+        self.xp.add.at(
+            sums, self._flat_codes(values, codes, count), self.cast(values, sums.dtype).ravel()
+        )
         return self.cast(sums, values.dtype).reshape(shape)
 
     def _flat_codes(self, values: Array, codes: Array, count: int) -> Array:

@@ -97,7 +97,9 @@ def transformable(
     def rule(trees: Any, tangents: Any) -> Any:
         tangents = tree_map(lambda t: None if isinstance(t, SymbolicZero) else t, tangents)
         if tangent is None:
-            return _jvp(functools.partial(_trace, unblocked, kernel, options, ndim or 0), trees, tangents)
+            return _jvp(
+                functools.partial(_trace, unblocked, kernel, options, ndim or 0), trees, tangents
+            )
         result = function(*trees)
         change = _trace(unblocked, tangent, options, ndim or 0, result, trees, tangents)
         return result, _with_zeros(result, change)

@@ -25,6 +25,44 @@ WORD = 32
 
 
 @dataclasses.dataclass(frozen=True)
+class _Stored:
+    """An operand (..., n, 1) whose rows lie along another axis in memory.
+
+    XLA would transpose all of it before a loop, so loops get it as it is stored.
+    """
+
+    array: Array
+    axis: int
+
+    def view(self, part: Array) -> Array:
+        return jnp.moveaxis(part, self.axis, -2)
+
+    def in_stored_order(self, per_axis: Sequence[Any]) -> list[Any]:
+        items = list(per_axis)
+        items.insert(self.axis, items.pop(-2))
+        return items
+
+    @property
+    def shape(self) -> Shape:
+        sizes = list(self.array.shape)
+        return (*sizes[: self.axis], *sizes[self.axis + 1 : -1], sizes[self.axis], 1)
+
+    @property
+    def ndim(self) -> int:
+        return self.array.ndim
+
+    @property
+    def dtype(self) -> DType:
+        return self.array.dtype
+
+
+def _cut(values: Array, starts: Sequence[Any], sizes: Shape) -> Array:
+    if isinstance(values, _Stored):
+        return values.view(_cut(values.array, *map(values.in_stored_order, (starts, sizes))))  # type: ignore[arg-type]
+    return lax.dynamic_slice(values, starts, sizes, allow_negative_indices=False)
+
+
+@dataclasses.dataclass(frozen=True)
 class JaxBackend(Backend):
     """Hashable, so that it can be a static argument of `jit`."""
 
@@ -71,6 +109,17 @@ class JaxBackend(Backend):
     def copy(self, values: Array) -> Array:
         return values
 
+    def hold(self, values: Array, axis: int) -> Array:
+        if axis == -1 or values.shape[-1] != 1 or self.is_unbounded:
+            return values
+        return _Stored(jnp.moveaxis(values, -2, axis - 1), values.ndim + axis - 1)
+
+    def _release(self, values: Array) -> Array:
+        return values.view(values.array) if isinstance(values, _Stored) else values
+
+    def pin(self, values: Tree) -> Tree:
+        return lax.optimization_barrier(values)
+
     def scalar(self, value: Any, like: Array) -> Any:
         return jnp.asarray(value, like.dtype)
 
@@ -109,7 +158,9 @@ class JaxBackend(Backend):
     def is_unbounded(self) -> bool:  # type: ignore[override]
         return self.distributed or not self.blocked
 
-    def map_statistic(self, kernel: Callable[..., Tree], trees: Any, ndim: int, size: float) -> Tree:
+    def map_statistic(
+        self, kernel: Callable[..., Tree], trees: Any, ndim: int, size: float
+    ) -> Tree:
         return kernel(*trees)
 
     def local(self) -> "JaxBackend":
@@ -157,7 +208,7 @@ class JaxBackend(Backend):
 
         def read(step: Array, array: Array) -> Array:
             sizes = (*map(min, array.shape, block), *array.shape[len(block) :])
-            return lax.dynamic_slice(array, starts(step, array), sizes, allow_negative_indices=False)
+            return _cut(array, starts(step, array), sizes)
 
         @jax.jit  # traced once, for its shapes and for the loop
         def part(step: Array) -> Tree:
@@ -181,7 +232,9 @@ class JaxBackend(Backend):
         part = jax.jit(part)
 
         def neutral(like: Any) -> Array:
-            return jnp.full(like.shape, 0 if combine == "sum" else self.lowest(like.dtype), like.dtype)
+            return jnp.full(
+                like.shape, 0 if combine == "sum" else self.lowest(like.dtype), like.dtype
+            )
 
         start = tree_map(neutral, jax.eval_shape(part, 0))
 
@@ -265,6 +318,8 @@ class JaxBackend(Backend):
     # Indexing
 
     def window(self, values: Array, start: Any, size: int, axis: int) -> Array:
+        if isinstance(values, _Stored):
+            return _Stored(self.window(values.array, start, size, values.axis), values.axis)
         return lax.dynamic_slice_in_dim(values, start, size, axis, allow_negative_indices=False)
 
     def assign(self, target: Array, start: Any, values: Array, axis: int) -> Array:
@@ -285,7 +340,15 @@ class JaxBackend(Backend):
         return jnp.take(values, places, axis=axis, mode="clip")
 
     def gather(self, values: Array, index: Index) -> Array:
-        return indexed.gather(values, index)
+        if not isinstance(values, _Stored) or index is None:
+            return indexed.gather(self._release(values), index)
+        key = indexed.shared_key(values.shape, index)
+        if key is None:
+            return indexed.gather(self._release(values), index)
+        places = [at if isinstance(at, int) else at[:, None] for at in key]
+        return values.array[
+            tuple(values.in_stored_order([*places, self.arange(values.shape[-2]), 0]))
+        ][..., None]
 
     def scatter(self, target: Array, index: tuple[Array, ...], values: Array) -> Array:
         key = indexed.shared_key(target.shape, index)
@@ -301,7 +364,11 @@ class JaxBackend(Backend):
     def _entries(self, values: Array) -> list[Array] | None:
         """A short last axis as separate arrays, whose arithmetic XLA fuses with its neighbours'."""
         size = values.shape[-1]
-        return [values[..., i] for i in range(size)] if isinstance(size, int) and 0 < size <= SHORT else None
+        return (
+            [values[..., i] for i in range(size)]
+            if isinstance(size, int) and 0 < size <= SHORT
+            else None
+        )
 
     def sum(self, values: Array) -> Array:
         entries = self._entries(values)
@@ -354,14 +421,16 @@ class JaxBackend(Backend):
     def _wide_gram(self, blocks: Sequence[Shifted], ones: bool) -> Array:
         """X keeps its layout, and meets the ones and y in a thin product of their own."""
         # XLA vectorises the subtraction only if the origin is an array of its own.
-        blocks = [(values, lax.optimization_barrier(shift)) for values, shift in blocks]
+        blocks = [(values, self.pin(shift)) for values, shift in blocks]
         if len(blocks) != 2 or blocks[0][0].shape[:-2] != blocks[1][0].shape[:-2]:
             return super().gram(blocks, ones)
         values, shift = blocks[0]
         rows = values.mT if shift is None else values.mT - shift[..., None, :]
-        wide, thin = lax.optimization_barrier(rows).mT, self.stack(blocks[1:], ones)
+        wide, thin = self.pin(rows).mT, self.stack(blocks[1:], ones)
         side, corner = self.cross(thin, wide), self.dot(thin[..., None, :], thin[..., None, :, :])
-        middle = jnp.concat([side[..., :ones, :], self.cross(wide, wide), side[..., ones:, :]], axis=-2)
+        middle = jnp.concat(
+            [side[..., :ones, :], self.cross(wide, wide), side[..., ones:, :]], axis=-2
+        )
         edges = jnp.concat([corner[..., :ones, :], side.mT, corner[..., ones:, :]], axis=-2)
         return jnp.concat([edges[..., :ones], middle, edges[..., ones:]], axis=-1)
 
@@ -414,6 +483,8 @@ def _fused_sums(terms: list[Array]) -> Sequence[Array]:
     if not isinstance(n, int) or n <= FUSED_ROWS * (1 if terms[0].dtype == np.float32 else 16):
         return reduce(terms)
     whole = n - n % FUSED_ROWS
-    tiles = reduce([term[..., :whole].reshape(*batch, n // FUSED_ROWS, FUSED_ROWS) for term in terms])
+    tiles = reduce(
+        [term[..., :whole].reshape(*batch, n // FUSED_ROWS, FUSED_ROWS) for term in terms]
+    )
     sums = jnp.sum(jnp.stack(tiles), axis=-1)
     return list(sums if whole == n else sums + jnp.stack(reduce([t[..., whole:] for t in terms])))

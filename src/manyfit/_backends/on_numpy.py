@@ -94,7 +94,9 @@ class NumpyBackend(IndexedBackend):
         for like, shape, start, size in zip(likes, shapes, starts, sizes, strict=False):
             order = sorted(range(like.ndim), key=lambda axis, like=like: -abs(like.strides[axis]))
             flat = memory[start : start + size].view(like.dtype)
-            arrays.append(flat.reshape([shape[axis] for axis in order]).transpose(np.argsort(order)))
+            arrays.append(
+                flat.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
+            )
         return arrays
 
     def _each(self, function: Callable[[Any], Item], items: Sequence[Any]) -> list[Item]:
@@ -153,6 +155,18 @@ class NumpyBackend(IndexedBackend):
     def matvec(self, matrix: Array, vector: Array) -> Array:
         return matrix @ vector if matrix.ndim == 2 else super().matvec(matrix, vector)
 
+    def cross(self, a: Array, b: Array) -> Array:
+        # BLAS has a cost per call, and a lock that threads queue for.
+        if b.shape[-2] == 1 and a.shape[:-2] == b.shape[:-2] and _runs_along_last_axis(a):
+            return self.dot(a, b)[..., None]
+        return super().cross(a, b)
+
+    def combine(self, matrix: Array, columns: Array) -> Array:
+        if matrix.shape[-1] == 1 and matrix.shape[:-2] == columns.shape[:-2]:
+            return np.einsum("...kj,...kn->...jn", matrix, columns)
+        # NumPy passes only contiguous matrices to BLAS without more ado.
+        return self.matmul(np.ascontiguousarray(matrix.mT), columns)
+
     def stack(self, blocks: Sequence[Shifted], ones: bool) -> Array:
         values, shift = blocks[0]
         if len(blocks) == 1 and not ones and values.shape[-2] == 1:
@@ -180,7 +194,10 @@ class NumpyBackend(IndexedBackend):
                 np.subtract(values, shift[..., None], out=target, order="C")
             else:
                 source, target = values.transpose(order), target.transpose(order)
-                if source.shape[-1] < target.shape[-1] or abs(source.strides[-1]) > 16 * source.itemsize:
+                if (
+                    source.shape[-1] < target.shape[-1]
+                    or abs(source.strides[-1]) > 16 * source.itemsize
+                ):
                     # Far-apart values are copied faster than they are subtracted from.
                     source = _copied(source, target)
                 np.subtract(source, shift[..., None].transpose(order), out=target, order="C")
@@ -203,7 +220,9 @@ class NumpyBackend(IndexedBackend):
             gram[..., 0, 0] = n
         return gram
 
-    def _gram_by_pairs(self, gram: Array, blocks: Sequence[Shifted], batch: Shape, ones: int) -> None:
+    def _gram_by_pairs(
+        self, gram: Array, blocks: Sequence[Shifted], batch: Shape, ones: int
+    ) -> None:
         last, ndim, width = blocks[-1][0], len(batch), len(gram) - ones
         n, axes = last.shape[-1], range(ndim)
         finest = min((abs(last.strides[i]) for i in axes if last.shape[i] > 1), default=math.inf)

@@ -57,7 +57,9 @@ class _Job:
         # An axis of size 1 gives a single fit an index. Merging adds up roundings, so it is float64.
         data = with_ndim(self._arguments(chunks)[0], 0, 1)
         with thread_limit(1):
-            factor = NUMPY.run(quick_factor, self.model._replace(dtype=np.dtype(np.float64)), None, data)
+            factor = NUMPY.run(
+                quick_factor, self.model._replace(dtype=np.dtype(np.float64)), None, data
+            )
         return boxed(factor, chunks[0].ndim - 1)
 
     def solve(self, factors: Array, **_: Any) -> Array:
@@ -85,8 +87,13 @@ def _solve_factor(be: Backend, model: Model, factor: Factor) -> Solution:
     solution = solve(be, model._replace(omit=False), rows)
     status = solution.response.status | flag(be, nobs == 0, TOO_FEW_ROWS)
     if negative is not None:
-        status, log_weights = status | flag(be, negative > 0, INVALID), be.cast(log_weights, model.dtype)
-    return Solution(solution.design, solution.response._replace(status=status), Tally(nobs, log_weights))
+        status, log_weights = (
+            status | flag(be, negative > 0, INVALID),
+            be.cast(log_weights, model.dtype),
+        )
+    return Solution(
+        solution.design, solution.response._replace(status=status), Tally(nobs, log_weights)
+    )
 
 
 def lazy_result(
@@ -100,11 +107,15 @@ def lazy_result(
 ) -> LazyResult:
     da, ndim = require("dask.array", "dask"), problem.layout.ndim
     per_fit = tuple(with_ndim(array, array.ndim, ndim)[..., None, None] for array in per_fit)
-    tree = (*problem.layout.arrange(np, problem.data, problem.clusters), per_fit)
+    tree = (*problem.layout.arrange(NUMPY, problem.data, problem.clusters), per_fit)
     arrays, places = leaves(tree), iter(range(len(leaves(tree))))
     if any(np.isnan(array.shape).any() for array in arrays):
-        raise ValueError("a Dask array has chunks of unknown size: call compute_chunk_sizes() first")
-    job = _Job(kernel, options, problem.model, result, labels, tree_map(lambda _: next(places), tree))
+        raise ValueError(
+            "a Dask array has chunks of unknown size: call compute_chunk_sizes() first"
+        )
+    job = _Job(
+        kernel, options, problem.model, result, labels, tree_map(lambda _: next(places), tree)
+    )
 
     # Other results need all of a fit's rows at once.
     mergeable = kernel in (fit_dense, fit_partial) and problem.covariance is None

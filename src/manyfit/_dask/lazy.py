@@ -61,7 +61,9 @@ class LazyResult:
 
     def persist(self, **options: Any) -> "LazyResult":
         """Start computing, and keep the fits in the workers' memory."""
-        return LazyResult(self._parts.persist(**options), self._chunks, self._sample, self._time_axis)
+        return LazyResult(
+            self._parts.persist(**options), self._chunks, self._sample, self._time_axis
+        )
 
     def compute(self, **options: Any) -> Any:
         """The result in memory. `options` go to Dask."""
@@ -77,11 +79,15 @@ class LazyResult:
             return None
         if isinstance(value, tuple):
             picks = (operator.itemgetter(i) for i in range(len(value)))
-            return tuple(self._map(lambda r, pick=pick: pick(function(r)), rows_at) for pick in picks)  # type: ignore[misc]
+            return tuple(
+                self._map(lambda r, pick=pick: pick(function(r)), rows_at) for pick in picks
+            )  # type: ignore[misc]
         axes = self._axes(rows_at)
         expected = tuple(sum(self._chunks[axis]) if axis == own[-1] else 1 for axis in axes)
         if value.shape[: len(axes)] != expected:
-            raise ValueError("arguments with batch axes need the result in memory: compute() it first")
+            raise ValueError(
+                "arguments with batch axes need the result in memory: compute() it first"
+            )
         read = functools.partial(_read, function=function, rebox=isinstance(value, Result))
         if isinstance(value, Result):
             parts = self._parts.map_blocks(read, meta=self._parts._meta)
@@ -94,8 +100,12 @@ class LazyResult:
         )  # fmt: skip
 
     def _call(self, name: str, *arguments: Any, axis: int = -1, **options: Any) -> Any:
-        if name.startswith("predict") and np.ndim(arguments[0]) > 2 - hasattr(self._sample, "slope"):
-            raise ValueError("new rows with batch axes need the result in memory: compute() it first")
+        if name.startswith("predict") and np.ndim(arguments[0]) > 2 - hasattr(
+            self._sample, "slope"
+        ):
+            raise ValueError(
+                "new rows with batch axes need the result in memory: compute() it first"
+            )
         value = self._map(operator.methodcaller(name, *arguments, **options), self._time_axis)
         return value if axis == -1 else tree_map(lambda array: np.moveaxis(array, -1, axis), value)
 

@@ -65,13 +65,19 @@ def fdr(pvalues: Any, axis: int | None = None) -> Any:
         whole = pvalues.rechunk(-1 if axis is None else {axis: -1})
         return whole.map_blocks(fdr, axis, dtype=working_dtype(backend_of(), [pvalues.dtype]))
     be = backend_of(given.values)
-    adjusted = be.run(_adjusted, (axis, working_dtype(be, [given.values.dtype])), None, given.operand)
+    adjusted = be.run(
+        _adjusted, (axis, working_dtype(be, [given.values.dtype])), None, given.operand
+    )
     if given.library == "pandas" and adjusted.ndim == 2:
         return type(pvalues)(adjusted, index=pvalues.index, columns=pvalues.columns)
     if given.library == "pandas":
         return type(pvalues)(adjusted, index=pvalues.index, name=pvalues.name)
     if given.library == "polars":
-        labels = {"schema": given.columns, "orient": "row"} if adjusted.ndim == 2 else {"name": pvalues.name}
+        labels = (
+            {"schema": given.columns, "orient": "row"}
+            if adjusted.ndim == 2
+            else {"name": pvalues.name}
+        )
         return type(pvalues)(**labels, **{"data" if adjusted.ndim == 2 else "values": adjusted})
     return be.export(adjusted)
 

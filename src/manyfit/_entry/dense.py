@@ -103,7 +103,9 @@ def pearson(
     """
     options: Any = {"weights": weights, "intercept": True, "nan_policy": nan_policy, "axis": axis}
     series = argument("x", x)
-    problem = prepare([] if covariates is None else [argument("covariates", covariates)], series, y, **options)
+    problem = prepare(
+        [] if covariates is None else [argument("covariates", covariates)], series, y, **options
+    )
     if covariates is None and not problem.model.omit and _is_all_pairs(problem.batches[:2]):
         # Centring each series first leaves less to compute and to keep for each pair.
         covariates = np.empty((problem.n, 0), np.int8)
@@ -132,5 +134,7 @@ def diagnose(
         [argument("X", X)], None, y,
         weights=weights, intercept=intercept, nan_policy=nan_policy, cov_type=cov_type, axis=axis,
     )  # fmt: skip
-    labels = labels_of(problem)._replace(axis=problem.axis)
-    return execute(problem, influence.diagnose, (problem.model, problem.covariance), Diagnostics, labels)
+    labels = labels_of(problem)._replace(axis=problem.model.axis)
+    return execute(
+        problem, influence.diagnose, (problem.model, problem.covariance), Diagnostics, labels
+    )

@@ -16,7 +16,9 @@ def labels_of(problem: Problem, default: tuple[str, ...] | None = None) -> Label
     method = "classic" if covariance is None else covariance.kind
     if covariance is not None and method == "HAC":
         method = f"HAC({covariance.size})"
-    return Labels(("Intercept",) * model.intercept + names, problem.columns, method, problem.library)
+    return Labels(
+        ("Intercept",) * model.intercept + names, problem.columns, method, problem.library
+    )
 
 
 def execute(

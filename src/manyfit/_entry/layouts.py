@@ -71,7 +71,9 @@ def grouped(
         tidy = problem.be is NUMPY and 0 <= least <= greatest < count
     grouping = Grouping(problem.model, max(count, 1), tidy)
     codes = codes_on(problem.be, codes.values if problem.n else np.full(1, -1), count)
-    fit = execute(problem, fit_groups, (grouping, problem.covariance), Fit, labels_of(problem), codes)
+    fit = execute(
+        problem, fit_groups, (grouping, problem.covariance), Fit, labels_of(problem), codes
+    )
     return fit if count else fit[:0]
 
 
@@ -115,13 +117,15 @@ def rolling(
         min_obs = min(model.k + 1, window) if has_gaps(model, problem.data) else window
     length = max(n if window is None else min(window, n), 1)
     windowing = Windowing(model, length, min(min_obs, n + 1), min(first, n))
-    options = (windowing, problem.axis, n)
-    return execute(problem, _rolling, options, Fit, labels_of(problem), time_axis=problem.axis)
+    options = (windowing, n)
+    return execute(problem, _rolling, options, Fit, labels_of(problem), time_axis=model.axis)
 
 
-def _rolling(be: Backend, options: tuple[Windowing, int, int], data: Data, _: None) -> Solution:
-    windowing, axis, n = options
+def _rolling(be: Backend, options: tuple[Windowing, int], data: Data, _: None) -> Solution:
+    windowing, n = options
     ndim, solution = data.ndim, solve_windows(be, windowing, data)
     if n == 0:
         solution = tree_map(lambda array: array[(*[slice(None)] * ndim, slice(0), ...)], solution)
-    return tree_map(lambda array: be.xp.moveaxis(array, ndim, ndim + 1 + axis), solution)
+    return tree_map(
+        lambda array: be.xp.moveaxis(array, ndim, ndim + 1 + windowing.model.axis), solution
+    )

@@ -46,7 +46,9 @@ def ridge(
     )  # fmt: skip
     model, batches = problem.model, problem.batches
     check_broadcast([f"alpha {penalty.shape}", "the data"], [penalty.shape, *batches])
-    problem = problem._replace(layout=problem.layout._replace(ndim=max(map(len, [penalty.shape, *batches]))))
+    problem = problem._replace(
+        layout=problem.layout._replace(ndim=max(map(len, [penalty.shape, *batches])))
+    )
     # Without a penalty, only the columns' side can say which of them are aliased.
     unpenalised = isinstance(penalty.values, np.ndarray) and not penalty.values.all()
     wide = len(model.exact) > problem.n and not unpenalised
@@ -54,7 +56,9 @@ def ridge(
     return execute(problem, _ridge, (model, wide), RidgeFit, labels_of(problem), alpha)
 
 
-def _ridge(be: Backend, options: tuple[Model, bool], data: Data, _: None, alpha: Array) -> RidgeSolution:
+def _ridge(
+    be: Backend, options: tuple[Model, bool], data: Data, _: None, alpha: Array
+) -> RidgeSolution:
     model, wide = options
     alpha = with_ndim(be.cast(alpha, model.dtype), alpha.ndim, data.ndim)
     return (solve_wide_ridge if wide else solve_ridge)(be, model, data, alpha)

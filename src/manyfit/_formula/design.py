@@ -28,14 +28,18 @@ class Encoder:
 
     def __call__(self, table: Any) -> Argument:
         if isinstance(table, dict):
-            table = require("pandas", "tables").DataFrame({k: np.atleast_1d(v) for k, v in table.items()})
+            table = require("pandas", "tables").DataFrame(
+                {k: np.atleast_1d(v) for k, v in table.items()}
+            )
         frame = as_frame(table, "X of a fit from a formula")
         if self.plain is not None:
             return Argument("X", _plain_columns(frame, self.plain))
         complete, rows = _complete_rows(frame, self.needed, self.categories)
         for name, known in self.levels.items():
             if unseen := set(complete[name].unique()) - known:
-                raise ValueError(f"column {name!r} has levels that the fit has not seen: {sorted(map(str, unseen))}")
+                raise ValueError(
+                    f"column {name!r} has levels that the fit has not seen: {sorted(map(str, unseen))}"
+                )
         for name in set(self.needed) - set(self.categories):
             numbers(column(frame, name))
         return Argument("X", _spread(_materialise(self.spec, complete), rows))
@@ -54,7 +58,9 @@ def _plain_columns(frame: Any, names: Iterable[str]) -> Operand:
 
 def _looks_numeric(series: Any) -> bool:
     """Whether text is mostly numbers, as after reading a file with a stray marker in it."""
-    sample = require("pandas", "tables").Series(series.drop_nulls().head(1000).to_list(), dtype=object)
+    sample = require("pandas", "tables").Series(
+        series.drop_nulls().head(1000).to_list(), dtype=object
+    )
     digits = sample.astype(str).str.fullmatch(r"\s*[-+]?[\d.,]*\d[\d.,]*([eE][-+]?\d+)?\s*")
     return bool(len(sample)) and digits.mean() > 0.5
 
@@ -75,7 +81,11 @@ def _complete_rows(frame: Any, names: Iterable[str], categories: Iterable[str]) 
         rows &= ~series.is_null().to_numpy()
         native = series.to_native()
         if isinstance(native, pd.Series):
-            columns[name] = native.array if series.dtype == nw.Categorical or series.dtype == nw.Enum else native.to_numpy(object)
+            columns[name] = (
+                native.array
+                if series.dtype == nw.Categorical or series.dtype == nw.Enum
+                else native.to_numpy(object)
+            )
         else:
             levels = series.dtype.categories if series.dtype == nw.Enum else None
             columns[name] = pd.Categorical(series.to_list(), levels)
@@ -93,7 +103,9 @@ def _materialise(spec: Any, complete: Any) -> Any:
         try:
             return spec.get_model_matrix(complete, na_action="ignore", output="numpy")
         except formulaic.errors.DataMismatchWarning as error:
-            raise ValueError(f"a term on {list(complete)} has levels that the fit has not seen: {error}") from None
+            raise ValueError(
+                f"a term on {list(complete)} has levels that the fit has not seen: {error}"
+            ) from None
         except formulaic.errors.FormulaicError as error:
             raise ValueError(f"the formula cannot be evaluated: {error}") from error
 
@@ -102,7 +114,9 @@ def _spread(matrix: Any, rows: Any) -> Operand:
     """A model matrix without its intercept, with NaN on the rows that were left out."""
     names = matrix.model_spec.column_names
     has_intercept = any(str(term) == "1" for term in matrix.model_spec.formula)
-    values = np.asarray(matrix, float).reshape(np.count_nonzero(rows), len(names))[:, int(has_intercept) :]
+    values = np.asarray(matrix, float).reshape(np.count_nonzero(rows), len(names))[
+        :, int(has_intercept) :
+    ]
     if rows.all():
         return Operand(values)
     whole = np.full((len(rows), values.shape[1]), np.nan)
@@ -121,12 +135,18 @@ def _parse(spec: str, frame: Any) -> Any:
     if not isinstance(spec, str):
         raise TypeError(f"spec must be a formula such as 'y ~ x', not {type(spec).__name__}")
     try:
-        parsed = formulaic.Formula.from_spec(spec, context={"__formulaic_variables_available__": frame.columns})
+        parsed = formulaic.Formula.from_spec(
+            spec, context={"__formulaic_variables_available__": frame.columns}
+        )
     except (formulaic.errors.FormulaicError, SyntaxError) as error:
-        raise ValueError(f"{spec!r} is not a formula. Names with spaces go in `backticks`.\n{error}") from error
+        raise ValueError(
+            f"{spec!r} is not a formula. Names with spaces go in `backticks`.\n{error}"
+        ) from error
     sides = getattr(parsed, "lhs", None), getattr(parsed, "rhs", None)
     if any(side is None or isinstance(side, tuple) for side in sides) or len(sides[0]) != 1:  # type: ignore[arg-type]
-        raise ValueError(f"{spec!r} must have one response on the left of ~ and one design on its right")
+        raise ValueError(
+            f"{spec!r} must have one response on the left of ~ and one design on its right"
+        )
     return parsed
 
 
@@ -144,8 +164,12 @@ def _variables(terms: Any, frame: Any) -> tuple[list[str], list[str]]:
             aliases: dict[str, str] = {}
             code = sanitize_variable_names(factor.expr, {}, aliases)
             for variable in get_expression_variables(code, {}, aliases):
-                name = str(variable) if variable in frame.columns else str(variable).partition(".")[0]
-                is_function = "callable" in {role.value for role in variable.roles} and name == variable
+                name = (
+                    str(variable) if variable in frame.columns else str(variable).partition(".")[0]
+                )
+                is_function = (
+                    "callable" in {role.value for role in variable.roles} and name == variable
+                )
                 if not is_function and (name in frame.columns or name not in known):
                     needed[name] = None
                     if factor.expr.startswith("C("):
@@ -178,13 +202,19 @@ def build(spec: str, data: Any) -> Design:
     if all(name is not None and name not in categories for name in lookups):
         # Plain columns need none of formulaic's copies.
         *names, response = map(str, lookups)
-        X, y, encoder = _plain_columns(frame, names), numbers(column(frame, response)), Encoder(tuple(names))
+        X, y, encoder = (
+            _plain_columns(frame, names),
+            numbers(column(frame, response)),
+            Encoder(tuple(names)),
+        )
     else:
         complete, rows = _complete_rows(frame, needed, categories)
         left, right = (_materialise(side, complete) for side in (parsed.lhs, parsed.rhs))
         X, y = _spread(right, rows), _spread(left, rows)
         if y.values.shape[1] != 1:
-            raise ValueError(f"the response of {spec!r} has {y.values.shape[1]} columns, but must have one")
+            raise ValueError(
+                f"the response of {spec!r} has {y.values.shape[1]} columns, but must have one"
+            )
         y, names = Operand(y.values[:, 0]), list(right.model_spec.column_names[int(intercept) :])
         used = _variables(terms, frame)[0]
         direct = {str(factor.expr) for term in terms for factor in term.factors}

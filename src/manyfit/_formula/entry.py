@@ -24,7 +24,9 @@ def _per_row(name: str, value: Any, data: Any) -> Argument:
         return Argument(name, numbers(column(frame, value)))
     given = argument(name, value)
     if given.shape != (len(frame),):
-        raise ValueError(f"{name} {given.shape} must be a column's name or have one value for each of {len(frame)} rows")
+        raise ValueError(
+            f"{name} {given.shape} must be a column's name or have one value for each of {len(frame)} rows"
+        )
     index = data.index if table_library(data) == "pandas" else None
     check_indexes([given._replace(name="data", row_labels=index), given])
     return given
@@ -32,10 +34,16 @@ def _per_row(name: str, value: Any, data: Any) -> Argument:
 
 def _arguments(design: Design, data: Any, weights: Any) -> dict[str, Any]:
     arguments = {"X": design.X, "y": design.y}
-    return arguments if weights is None else arguments | {"weights": _per_row("weights", weights, data)}
+    return (
+        arguments
+        if weights is None
+        else arguments | {"weights": _per_row("weights", weights, data)}
+    )
 
 
-def _options(design: Design, arguments: dict[str, Any], data: Any, cov_type: CovType) -> dict[str, Any]:
+def _options(
+    design: Design, arguments: dict[str, Any], data: Any, cov_type: CovType
+) -> dict[str, Any]:
     if isinstance(cov_type, Cluster) and isinstance(cov_type.codes, str):
         codes, count = group_codes(as_frame(data, "data"), [cov_type.codes])
         cov_type = Cluster(codes, max(count, 1))
@@ -43,7 +51,11 @@ def _options(design: Design, arguments: dict[str, Any], data: Any, cov_type: Cov
         cov_type = Cluster(_per_row("Cluster codes", cov_type.codes, data), cov_type.num_groups)
     # Looking for gaps once is cheaper than masking every row. A minimum is NaN if any value is.
     gaps = any(np.isnan(given.values.min(initial=0)) for given in arguments.values())
-    return {"intercept": design.intercept, "cov_type": cov_type, "nan_policy": "omit" if gaps else "propagate"}
+    return {
+        "intercept": design.intercept,
+        "cov_type": cov_type,
+        "nan_policy": "omit" if gaps else "propagate",
+    }
 
 
 def formula(
@@ -81,15 +93,26 @@ def formula(
         window = None if window is None else whole_number("window", window, 1)
         periods, unknown = (None, None) if on is None else periods_of(frame, on)
         codes = codes if unknown is None else np.where(unknown, -1, codes)
-        fit = roll(arguments, codes, periods, on, window, min_obs=min_obs, intercept=design.intercept)
+        fit = roll(
+            arguments, codes, periods, on, window, min_obs=min_obs, intercept=design.intercept
+        )
         if shown := list(dict.fromkeys(names if on is None else [*names, on])):
             keys = key_table(frame, shown, np.arange(len(frame)), len(frame))
     elif names:
-        fit = grouped(groups=codes, num_groups=count, **arguments, **_options(design, arguments, data, cov_type))
+        fit = grouped(
+            groups=codes,
+            num_groups=count,
+            **arguments,
+            **_options(design, arguments, data, cov_type),
+        )
         keys = key_table(frame, names, codes, count)
     else:
         fit = dense.ols(**arguments, **_options(design, arguments, data, cov_type))
-    labelled = None if keys is None else Keys(keys, len(keys.columns) == 1 and not isinstance(by, list | tuple))
+    labelled = (
+        None
+        if keys is None
+        else Keys(keys, len(keys.columns) == 1 and not isinstance(by, list | tuple))
+    )
     return Fit(fit._tree, fit._labels._replace(keys=labelled, encoder=design.encoder))
 
 
@@ -113,10 +136,18 @@ def diagnose(
     """
     if not isinstance(X, str):
         return dense.diagnose(
-            X, y, weights=weights, intercept=intercept, nan_policy=nan_policy, cov_type=cov_type, axis=axis
+            X,
+            y,
+            weights=weights,
+            intercept=intercept,
+            nan_policy=nan_policy,
+            cov_type=cov_type,
+            axis=axis,
         )
     if intercept is not True or axis != -1:
-        raise ValueError("a formula takes neither intercept nor axis: write '0 + x' for no intercept")
+        raise ValueError(
+            "a formula takes neither intercept nor axis: write '0 + x' for no intercept"
+        )
     design = build(X, y)
     arguments = _arguments(design, y, weights)
     result = dense.diagnose(**arguments, **_options(design, arguments, y, cov_type))

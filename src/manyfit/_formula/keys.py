@@ -38,7 +38,11 @@ def _column_codes(series: Any) -> tuple[Array, int, Array | None]:
     if hasattr(series.to_native(), "factorize"):
         codes, distinct = series.to_native().factorize(sort=True)
         return codes, len(distinct), missing
-    keys = (series.cast(nw.String) if series.dtype == nw.Categorical else series).alias("key").to_frame()
+    keys = (
+        (series.cast(nw.String) if series.dtype == nw.Categorical else series)
+        .alias("key")
+        .to_frame()
+    )
     distinct = keys.drop_nulls().unique().sort("key").with_row_index("code")
     joined = keys.with_row_index("row").join(distinct, on="key")
     codes = np.zeros(len(series), np.intp)

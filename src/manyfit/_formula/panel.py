@@ -40,7 +40,9 @@ def _positions(groups: Array, periods: Array | None, window: int | None, on: Any
         steps = np.diff(periods, prepend=periods[:1])
         if np.any((steps == 0) & ~starts):
             repeated = periods[(steps == 0) & ~starts][0]
-            raise ValueError(f"column {on!r} has the period {repeated} twice in one group: pass by=, or aggregate the rows")
+            raise ValueError(
+                f"column {on!r} has the period {repeated} twice in one group: pass by=, or aggregate the rows"
+            )
         # No window spans a longer gap, and an expanding one does not notice any.
         steps = np.minimum(steps, window or 1)
     totals = np.where(starts, 0, steps).cumsum()
@@ -72,7 +74,9 @@ def roll(
         """`sources` (series, length) are row numbers, or -1 for a gap."""
 
         def gathered(given: Argument) -> Argument:
-            padded = tree_map(lambda a: a if len(a) else np.zeros((1, *a.shape[1:]), a.dtype), given.operand)
+            padded = tree_map(
+                lambda a: a if len(a) else np.zeros((1, *a.shape[1:]), a.dtype), given.operand
+            )
             values, low, missing = tree_map(lambda array: array[sources], padded)
             if given.name == "y":
                 missing = sources < 0 if missing is None else missing | (sources < 0)
@@ -94,4 +98,6 @@ def roll(
         parts.append(fit_series(sources)[series, positions[own]]._tree)
         places[rows[own]] = used + np.arange(len(series))
         used += len(series)
-    return Fit(tree_map(lambda *arrays: np.concatenate(arrays).take(places, 0), *parts), blank._labels)
+    return Fit(
+        tree_map(lambda *arrays: np.concatenate(arrays).take(places, 0), *parts), blank._labels
+    )

@@ -90,7 +90,9 @@ def check_real(name: str, dtype: DType) -> None:
             f"{name} holds dates: choose a unit, as in ({name} - {name}.min()) / np.timedelta64(1, 'D')"
         )
     if kind == "m":
-        raise TypeError(f"{name} holds durations: choose a unit, as in {name} / np.timedelta64(1, 'D')")
+        raise TypeError(
+            f"{name} holds durations: choose a unit, as in {name} / np.timedelta64(1, 'D')"
+        )
     if kind == "c":
         raise TypeError(f"{name} is complex: fit its real and imaginary parts separately")
     if kind not in "fiub":
@@ -122,7 +124,9 @@ def on_backend(be: Backend, operand: Operand, dtype: DType) -> Operand:
             high, low = operand.parts(NUMPY, np.dtype(np.float64))
             rounded = high.astype(host_dtype)
             rest = high - rounded if low is None else high - rounded + low
-        operand = Operand(rounded, np.where(np.isfinite(rest), rest, 0).astype(host_dtype), operand.missing)
+        operand = Operand(
+            rounded, np.where(np.isfinite(rest), rest, 0).astype(host_dtype), operand.missing
+        )
     elif _kind(values.dtype) == "f":
         operand = operand._replace(values=values.astype(host_dtype, copy=False))
     return tree_map(lambda a: be.asarray(a.astype(a.dtype.newbyteorder("="), copy=False)), operand)

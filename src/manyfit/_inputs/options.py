@@ -83,7 +83,9 @@ def tail_of(level: Any) -> Any:
     """1 - level, before it is rounded to the working precision."""
     if isinstance(level, numbers.Real) or backend_of(level).is_concrete(level):
         if np.ndim(level) or isinstance(level, str) or not 0 < float(level) < 1:
-            raise ValueError(f"level must be one number between 0 and 1, such as 0.95, not {level!r}")
+            raise ValueError(
+                f"level must be one number between 0 and 1, such as 0.95, not {level!r}"
+            )
         return 1 - float(level)
     return 1 - level
 

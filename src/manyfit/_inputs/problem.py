@@ -31,14 +31,14 @@ class Layout(NamedTuple):
     places: tuple[Place, ...]
     ndim: int
 
-    def arrange(self, xp: Any, data: Data, clusters: Array | None) -> tuple[Data, Array | None]:
+    def arrange(self, be: Backend, data: Data, clusters: Array | None) -> tuple[Data, Array | None]:
         places = iter(self.places)
 
         def arranged(tree: Any) -> Any:
             if tree is None:
                 return None
             place = next(places)
-            return tree_map(lambda array: place.arrange(xp, array, self.ndim), tree)
+            return tree_map(lambda array: place.arrange(be, array, self.ndim), tree)
 
         x = tuple(map(arranged, data.x))
         return Data(x, arranged(data.y), arranged(data.weights)), arranged(clusters)
@@ -53,8 +53,6 @@ class Problem(NamedTuple):
     model: Model
     covariance: Covariance | None
     n: int
-    #: The observation axis of y, from the end.
-    axis: int
     #: The predictors' names, if they have any.
     columns: tuple[Any, ...] | None
     library: str | None
@@ -64,7 +62,9 @@ class Problem(NamedTuple):
     def batches(self) -> list[Shape]:
         """The batch shapes of the x operands, y and the weights."""
         shapes = (operand.values.shape for operand in self.data.operands)
-        return [place.batch(shape) for place, shape in zip(self.layout.places, shapes, strict=False)]
+        return [
+            place.batch(shape) for place, shape in zip(self.layout.places, shapes, strict=False)
+        ]
 
     def run(self, kernel: Callable[..., Tree], options: Any, *more: Any) -> Tree:
         """`kernel(be, options, data, clusters, *more)`, with all arrays arranged."""
@@ -80,9 +80,11 @@ def with_a_row(be: Backend, data: Data, clusters: Array | None) -> tuple[Data, A
     return data._replace(weights=data.weights or Operand(be.xp.zeros_like(data.y[0]))), clusters
 
 
-def _arranged(be: Backend, plan: tuple[Any, Any, Layout], data: Data, clusters: Any, *more: Any) -> Any:
+def _arranged(
+    be: Backend, plan: tuple[Any, Any, Layout], data: Data, clusters: Any, *more: Any
+) -> Any:
     kernel, options, layout = plan
-    return kernel(be, options, *with_a_row(be, *layout.arrange(be.xp, data, clusters)), *more)
+    return kernel(be, options, *with_a_row(be, *layout.arrange(be, data, clusters)), *more)
 
 
 def codes_on(be: Backend, codes: Array, count: int) -> Array:
@@ -103,7 +105,10 @@ def _clusters(cov_type: Cluster) -> tuple[Argument, int]:
         # Identifiers far apart would need a sum for every number between them.
         values = backend_of(codes.values).to_host(codes.values)
         labels, numbers = np.unique(values, return_inverse=True)
-        codes, count = codes._replace(operand=Operand(np.where(values < 0, -1, numbers))), len(labels)
+        codes, count = (
+            codes._replace(operand=Operand(np.where(values < 0, -1, numbers))),
+            len(labels),
+        )
     return codes, max(count, 1)
 
 
@@ -157,7 +162,9 @@ def prepare(
         first += 1
     exact: tuple[bool, ...] = ()
     for operand, place in zip(operands[:first], places, strict=False):
-        exact += (operand.is_exact(be, dtype),) * (operand.values.shape[-1] if place.has_columns else 1)
+        exact += (operand.is_exact(be, dtype),) * (
+            operand.values.shape[-1] if place.has_columns else 1
+        )
     if not exact and not intercept:
         raise ValueError("X has no columns and intercept is False, so there is nothing to fit")
     return Problem(
@@ -165,10 +172,9 @@ def prepare(
         Data(tuple(operands[:first]), *operands[first:]),
         None if codes is None else codes_on(be, codes.values, count),
         Layout(tuple(places), ndim),
-        Model(intercept, omit, dtype, exact),
+        Model(intercept, omit, dtype, exact, axis),
         covariance,
         n,
-        axis,
         (x or designs[-1]).columns,
         library,
         lazy,

@@ -2,8 +2,9 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from manyfit._backends import Backend
 from manyfit._inputs.arrays import Argument
 from manyfit._tree import Array, Shape
 
@@ -22,13 +23,14 @@ class Place(NamedTuple):
             return shape[:-2]
         return shape[: self.axis] + shape[len(shape) + self.axis + 1 :]
 
-    def arrange(self, xp: Any, array: Array, ndim: int) -> Array:
+    def arrange(self, be: Backend, array: Array, ndim: int) -> Array:
         """`array` as (..., n, c), with `ndim` batch axes."""
         if self.has_columns:
-            return array if array.ndim == ndim + 2 else array[(*[None] * (ndim + 2 - array.ndim), ...)]
-        if self.axis != -1:
-            array = xp.moveaxis(array, self.axis, -1)
-        return array[(*[None] * (ndim + 1 - array.ndim), ..., None)]
+            return (
+                array if array.ndim == ndim + 2 else array[(*[None] * (ndim + 2 - array.ndim), ...)]
+            )
+        array = array[(*[None] * (ndim + 1 - array.ndim), ..., None)]
+        return array if self.axis == -1 else be.xp.moveaxis(array, self.axis - 1, -2)
 
 
 def from_end(axis: int, ndim: int, name: str) -> int:
@@ -94,7 +96,9 @@ def locate(
 
 
 def check_broadcast(names: Sequence[str], batches: Sequence[Shape]) -> None:
-    for sizes in zip(*(((1,) * max(map(len, batches)) + b)[len(b) :] for b in batches), strict=True):
+    for sizes in zip(
+        *(((1,) * max(map(len, batches)) + b)[len(b) :] for b in batches), strict=True
+    ):
         if len({size for size in sizes if size != 1}) > 1:
             raise ValueError(
                 f"the batch axes {', '.join(map(str, batches))} of {', '.join(names)} do not "

@@ -17,13 +17,17 @@ def as_frame(table: Any, name: str) -> Any:
     if isinstance(frame, nw.LazyFrame):
         raise TypeError(f"{name} is a lazy table: collect it first")
     if not isinstance(frame, nw.DataFrame):
-        raise TypeError(f"{name} must be a pandas, Polars or Arrow table, not {type(table).__name__}")
+        raise TypeError(
+            f"{name} must be a pandas, Polars or Arrow table, not {type(table).__name__}"
+        )
     return frame
 
 
 def column(frame: Any, name: Any) -> Any:
     if name not in frame.columns:
-        shown = ", ".join(map(repr, frame.columns[:20])) + (", ..." if len(frame.columns) > 20 else "")
+        shown = ", ".join(map(repr, frame.columns[:20])) + (
+            ", ..." if len(frame.columns) > 20 else ""
+        )
         raise ValueError(f"the table has no column {name!r}: its columns are {shown}")
     return frame.get_column(name)
 
@@ -68,7 +72,9 @@ def side_by_side(columns: Sequence[Operand], n: int) -> Operand:
         if any(rest is not None and rest.any() for _, rest in parts):
             low = np.stack([np.zeros(n, dtype) if rest is None else rest for _, rest in parts]).T
     if any(c.missing is not None for c in columns):
-        missing = np.stack([np.zeros(n, bool) if c.missing is None else c.missing for c in columns]).T
+        missing = np.stack(
+            [np.zeros(n, bool) if c.missing is None else c.missing for c in columns]
+        ).T
     return Operand(np.stack(values).T, low, missing)
 
 

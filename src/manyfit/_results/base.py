@@ -104,18 +104,18 @@ class Result:
     def __getitem__(self, index: Any) -> Self:
         be, shape = self._be, self.shape
         parts = _normalised(be, index, shape)
-
-        def pick(array: Array) -> Array:
-            sizes = iter(zip(array.shape, shape, strict=False))
-            key = [p if p is None or operator.eq(*next(sizes)) else _on_shared(p) for p in parts]
-            return be.index(array, tuple(key))
-
+        # Slices are compiled in, and positions are arguments.
+        cuts = tuple(
+            (p.start, p.stop, p.step) if isinstance(p, slice) else p is not None for p in parts
+        )
+        places = tuple(p for p, cut in zip(parts, cuts, strict=True) if cut is True)
+        tree = be.run(_indexed, (cuts, shape), None, self._tree, places)
         labels = self._labels._replace(axis=-1)
         if labels.keys is not None:
             rows = np.arange(shape[0])[tuple(_on_host(be, part) for part in parts)]
             keys = Keys(labels.keys.frame[np.atleast_1d(rows)], labels.keys.single)
             labels = labels._replace(keys=keys if rows.ndim <= 1 else None)
-        return type(self)(tree_map(pick, self._tree), labels)
+        return type(self)(tree, labels)
 
 
 class Reading(NamedTuple):
@@ -144,8 +144,19 @@ def with_ndim(tree: Tree, have: int, want: int) -> Tree:
     return tree if have == want else tree_map(lambda a: a[(*[None] * (want - have), ...)], tree)
 
 
-def _on_shared(part: Any) -> Any:
-    return slice(None) if isinstance(part, slice) else part * 0
+def _indexed(be: Backend, plan: tuple[tuple[Any, ...], Shape], tree: Tree, places: Any) -> Tree:
+    (cuts, shape), given = plan, iter(places)
+    parts = [next(given) if cut is True else slice(*cut) if cut else None for cut in cuts]
+
+    def on_shared(part: Any) -> Any:
+        return slice(None) if isinstance(part, slice) else part * 0
+
+    def pick(array: Array) -> Array:
+        sizes = iter(zip(array.shape, shape, strict=False))
+        key = [p if p is None or operator.eq(*next(sizes)) else on_shared(p) for p in parts]
+        return be.index(array, tuple(key))
+
+    return tree_map(pick, tree)
 
 
 def _on_host(be: Backend, part: Any) -> Any:
@@ -168,7 +179,9 @@ def _normalised(be: Backend, index: Any, shape: Shape) -> list[Any]:
     def is_mask(part: Any) -> bool:
         return hasattr(part, "dtype") and part.dtype == be.xp.bool
 
-    used = sum(part.ndim if is_mask(part) else part is not None and part is not ... for part in parts)
+    used = sum(
+        part.ndim if is_mask(part) else part is not None and part is not ... for part in parts
+    )
     if used > len(shape):
         raise IndexError(f"too many indices for a batch of shape {shape}")
     at = next((i for i, part in enumerate(parts) if part is ...), len(parts))

@@ -44,7 +44,9 @@ class Diagnostics(Result):
     rstandard = _per_row("rstandard", "Residuals over their standard errors.")
     rstudent = _per_row("rstudent", "The same, with the variance estimated without the row.")
     cooks = _per_row("cooks", "Cook's distances.")
-    dffits = _per_row("dffits", "The change in a row's fitted value without it, in standard errors.")
+    dffits = _per_row(
+        "dffits", "The change in a row's fitted value without it, in standard errors."
+    )
 
     @property
     def _anchor(self) -> Array:

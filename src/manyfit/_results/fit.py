@@ -12,8 +12,8 @@ from manyfit._inputs.tables import argument
 from manyfit._results import frames, text
 from manyfit._results.attributes import attribute, statistic, with_statistics, working_size
 from manyfit._results.base import Labels, Reading, Result, with_ndim
-from manyfit._results.newdata import new_design, new_series, on_new_rows
 from manyfit._results.hypothesis import TestResult
+from manyfit._results.newdata import new_design, new_series, on_new_rows
 from manyfit._solver.solution import Solution
 from manyfit._stats import contrasts, prediction
 from manyfit._tree import Array, DType
@@ -34,7 +34,9 @@ class Fit(Result):
     stderr = attribute("stderr", "(k,) Their standard errors.", whole=True)
     tvalue = attribute("tvalue", "(k,) `params / stderr`.", whole=True)
     pvalue = attribute("pvalue", "(k,) Two-sided p-values.", whole=True)
-    log_pvalue = attribute("log_pvalue", "(k,) Their natural logarithms, which do not underflow.", whole=True)
+    log_pvalue = attribute(
+        "log_pvalue", "(k,) Their natural logarithms, which do not underflow.", whole=True
+    )
     aliased = attribute("aliased", "(k,) Whether a column depends on earlier ones.", whole=True)
     cov = attribute("cov", "(k, k) The covariance of `params`.", whole=True)
     vif = attribute("vif", "(p,) Variance inflation factors.", whole=True)
@@ -69,7 +71,9 @@ class Fit(Result):
         return self._tree.response.params.shape[-1]
 
     def _require_all(self, name: str) -> None:
-        if self._tree.absorbed is None or (name in ("f", "f_pvalue") and self._tree.sandwich is None):
+        if self._tree.absorbed is None or (
+            name in ("f", "f_pvalue") and self._tree.sandwich is None
+        ):
             return
         raise AttributeError(
             f"{name} needs the coefficients of the covariates, which line does not keep: read "
@@ -78,7 +82,9 @@ class Fit(Result):
 
     def _require_classic(self, what: str) -> None:
         if self._tree.sandwich is not None:
-            raise ValueError(f"{what} needs cov_type='classic', but this fit has {self._labels.method}")
+            raise ValueError(
+                f"{what} needs cov_type='classic', but this fit has {self._labels.method}"
+            )
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -91,11 +97,15 @@ class Fit(Result):
         keys = self._labels.keys
         if keys is None:
             return None
-        return (keys.frame.get_column(keys.frame.columns[0]) if keys.single else keys.frame).to_native()
+        return (
+            keys.frame.get_column(keys.frame.columns[0]) if keys.single else keys.frame
+        ).to_native()
 
     def _interval(self, name: str, level: float) -> Array:
         tail = with_ndim(self._be.asarray(tail_of(level), self._dtype), 0, len(self.shape))
-        return self._read(Reading(statistic, (name, False), working_size(self._tree, name, False)), tail)
+        return self._read(
+            Reading(statistic, (name, False), working_size(self._tree, name, False)), tail
+        )
 
     def conf_int(self, level: float = 0.95) -> Array:
         """(k, 2) Confidence intervals for `params`."""
@@ -134,10 +144,14 @@ class Fit(Result):
         if kind == "prediction":
             self._require_classic("a prediction interval")
             if weights is None and self._tree.tally.log_weights is not None:
-                raise ValueError("a prediction interval from a weighted fit needs weights for the new rows")
+                raise ValueError(
+                    "a prediction interval from a weighted fit needs weights for the new rows"
+                )
             noise = argument("weights", 1.0 if weights is None else weights)
         reading = Reading(with_statistics, (prediction.predict_interval,), self._k + 2)
-        return on_new_rows(self, reading, self._dtype, axis, self._new_rows(X, axis), tail_of(level), noise)
+        return on_new_rows(
+            self, reading, self._dtype, axis, self._new_rows(X, axis), tail_of(level), noise
+        )
 
     def test(self, L: Any, value: Any = 0) -> TestResult:
         """Test `L @ params == value`: by t for `L` (k,), and by Wald's F for `L` (q, k).
@@ -160,13 +174,18 @@ class Fit(Result):
         if joint and isinstance(matrix.values, np.ndarray):
             rows = matrix.values / np.abs(matrix.values * 1.0).max(axis=0).clip(1e-300)
             if np.linalg.matrix_rank(rows) < len(rows):
-                raise ValueError("the rows of L depend on each other: drop the redundant restrictions")
+                raise ValueError(
+                    "the rows of L depend on each other: drop the redundant restrictions"
+                )
         full = (*self.shape, *matrix.shape[:-1])
         if len(target.shape) > len(full):
             raise ValueError(f"value {target.shape} has more axes than the tests {full}")
         check_broadcast([f"value {target.shape}", "the tests"], [target.shape, full])
         be, ndim = backend_of(self._anchor, matrix.values, target.values), len(self.shape)
-        L, value = (be.cast(on_backend(be, a.operand, self._dtype).values, self._dtype) for a in (matrix, target))
+        L, value = (
+            be.cast(on_backend(be, a.operand, self._dtype).values, self._dtype)
+            for a in (matrix, target)
+        )
         value = value if joint else value[..., None]
         function = contrasts.f_test if joint else contrasts.t_test
         test = self._read(
@@ -233,8 +252,12 @@ class Correlation(Result):
     _tree: Solution
 
     r = attribute("r", "The correlation, which is partial with covariates.")
-    pvalue = attribute("pvalue", "The two-sided p-value of the t test for no correlation.", last=True)
-    log_pvalue = attribute("log_pvalue", "Its natural logarithm, which does not underflow.", last=True)
+    pvalue = attribute(
+        "pvalue", "The two-sided p-value of the t test for no correlation.", last=True
+    )
+    log_pvalue = attribute(
+        "log_pvalue", "Its natural logarithm, which does not underflow.", last=True
+    )
     nobs = Fit.nobs
     status = Fit.status
     ok = Fit.ok

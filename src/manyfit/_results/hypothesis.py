@@ -70,4 +70,6 @@ class TestResult(Result):
         return self._stored("stderr")
 
     def __repr__(self) -> str:
-        return describe(self, f"{self._labels.method} test", "statistic", "df_num", "df_den", "pvalue")
+        return describe(
+            self, f"{self._labels.method} test", "statistic", "df_num", "df_den", "pvalue"
+        )

@@ -18,7 +18,9 @@ def new_design(labels: Labels, X: Any, p: int) -> tuple[Argument, Place]:
     columns = design.shape[-1] if place.has_columns else 1
     if columns != p:
         cure = ". For one new row, pass X[None]" if design.shape == (p,) else ""
-        raise ValueError(f"X {design.shape} has {columns} columns, but the fit has {p} predictors{cure}")
+        raise ValueError(
+            f"X {design.shape} has {columns} columns, but the fit has {p} predictors{cure}"
+        )
     return design, place
 
 
@@ -60,9 +62,13 @@ def on_new_rows(
         raise TypeError("new rows cannot be a Dask array: compute them first")
     m = place.rows(x.shape) if x.shape else 1
     if weights is not None and weights.shape and items[1][1].rows(weights.shape) != m:
-        raise ValueError(f"weights {weights.shape} must be a scalar or match the {m} rows of {x.name} {x.shape}")
+        raise ValueError(
+            f"weights {weights.shape} must be a scalar or match the {m} rows of {x.name} {x.shape}"
+        )
     batches = [shape, *(where.batch(item.shape) for item, where in items)]
-    check_broadcast([f"the fit {shape}", *(f"{item.name} {item.shape}" for item, _ in items)], batches)
+    check_broadcast(
+        [f"the fit {shape}", *(f"{item.name} {item.shape}" for item, _ in items)], batches
+    )
     ndim = max(map(len, batches))
 
     be = backend_of(result._anchor, tail, *(item.values for item, _ in items))
@@ -84,7 +90,7 @@ def on_new_rows(
 def _arranged(be: Backend, plan: Any, tree: Any, operands: Any, tail: Array | None) -> Any:
     reading, places, (have, ndim), axis = plan
     x, *weights = (
-        tree_map(lambda array, place=place: place.arrange(be.xp, array, ndim), operand)
+        tree_map(lambda array, place=place: place.arrange(be, array, ndim), operand)
         for operand, place in zip(operands, places, strict=True)
     )
     more = () if tail is None else (with_ndim(tail, 0, ndim), weights[0] if weights else None)

@@ -26,8 +26,12 @@ class RidgeFit(Result):
     params = _attribute("params", "(k,) The coefficients, with the intercept first.")
     rss = _attribute("rss", "The weighted sum of squared residuals, without the penalty.")
     r2 = _attribute("r2", "`1 - rss / tss`.")
-    df_effective = _attribute("df_effective", "The trace of the hat matrix. The intercept counts 1.")
-    loo_mse = _attribute("loo_mse", "The mean over rows of the weighted squared leave-one-out error.")
+    df_effective = _attribute(
+        "df_effective", "The trace of the hat matrix. The intercept counts 1."
+    )
+    loo_mse = _attribute(
+        "loo_mse", "The mean over rows of the weighted squared leave-one-out error."
+    )
     status = _attribute("status", "The bits of `Status` that apply.")
     ok = _attribute("ok", "`status == 0`.")
 

@@ -77,7 +77,12 @@ def describe(result: Any, about: str, *shown: str) -> str:
             parts.append(f"{np.count_nonzero(status == 0):,} of {status.size:,} ok")
     else:
         style: Any = {"float_kind": _number}
-        values = (np.array2string(_host(result, name), 10**6, separator=", ", formatter=style, threshold=8) for name in shown)
+        values = (
+            np.array2string(
+                _host(result, name), 10**6, separator=", ", formatter=style, threshold=8
+            )
+            for name in shown
+        )
         parts.append(", ".join(f"{name}={text}" for name, text in zip(shown, values, strict=True)))
         if status:
             parts.append(str(Status(int(status)).name))
@@ -88,7 +93,11 @@ def summary(fit: Any) -> Summary:
     if not _has_values(fit):
         raise TypeError("summary needs values: return the fit from the JAX transform first")
     solution, method = fit._tree, fit._labels.method
-    title = "Least squares" if solution.tally.log_weights is None or method == "cluster" else "Weighted least squares"
+    title = (
+        "Least squares"
+        if solution.tally.log_weights is None or method == "cluster"
+        else "Weighted least squares"
+    )
     if method != "classic":
         title += f" with {method} standard errors"
     lines = _batch(fit, title) if fit.shape else _single(fit, title)
@@ -104,13 +113,24 @@ def _single(fit: Any, title: str) -> list[str]:
         return _host(fit, name).item()
 
     terms = fit._terms()
-    logs = np.atleast_1d(_host(fit, "log_pvalue" if fit._tree.absorbed is None else "slope_log_pvalue"))
+    logs = np.atleast_1d(
+        _host(fit, "log_pvalue" if fit._tree.absorbed is None else "slope_log_pvalue")
+    )
     rows = [["", "Estimate", "Std. Error", "t value", "Pr(>|t|)", "", "2.5%", "97.5%"]]
     for name, log, *values in zip(fit.names, logs, *terms.values(), strict=True):
         estimate, stderr, t, p, low, high = values
         stars = "*" * sum(p < bound for bound in (0.05, 0.01, 0.001)) or "." * int(p < 0.1)
         row = [_number(estimate), _number(stderr), f"{t:.4g}".replace("nan", "NaN")]
-        rows.append([printable(name), *row, _probability(p, log), stars.ljust(3), _number(low), _number(high)])
+        rows.append(
+            [
+                printable(name),
+                *row,
+                _probability(p, log),
+                stars.ljust(3),
+                _number(low),
+                _number(high),
+            ]
+        )
     lines = [
         f"{title}, {value('nobs'):,} observations",
         "",
@@ -139,13 +159,19 @@ def _batch(fit: Any, title: str) -> list[str]:
         values = values[~np.isnan(values)]
         if not values.size:
             return [label, *["NaN"] * len(QUANTILES)]
-        return [label, *map(_number, np.quantile(values, list(QUANTILES.values()), method="nearest"))]
+        return [
+            label,
+            *map(_number, np.quantile(values, list(QUANTILES.values()), method="nearest")),
+        ]
 
     params = _host(fit, "params") if fit._tree.absorbed is None else _host(fit, "slope")[..., None]
     rows = [["", *QUANTILES]]
     rows += [quantiles(printable(name), params[..., i]) for i, name in enumerate(fit.names)]
     rows.append([""] * len(rows[0]))
-    rows += [quantiles(label, _host(fit, name)) for label, name in (("RSE", "rse"), ("R²", "r2"), ("Observations", "nobs"))]
+    rows += [
+        quantiles(label, _host(fit, name))
+        for label, name in (("RSE", "rse"), ("R²", "r2"), ("Observations", "nobs"))
+    ]
     return [
         f"{title}, {status.size:,} fits of shape {fit.shape}",
         "",

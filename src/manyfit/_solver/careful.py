@@ -56,7 +56,24 @@ def _sums(be: Backend, piece: Piece, frame: Frame, state: _State) -> _Sums:
     # k products of two numbers of this many bits, and a sign, add up exactly.
     grid_bits = (bits - 2 - (model.k - 1).bit_length()) // 2
     fine = 2.0**-grid_bits
-    high, low = split(be, piece.x(frame.origins.x) / piece.spread(frame.x_scale * fine))
+    y = piece.y(frame.origins.y) * piece.spread(frame.y_factor[..., None])
+    weights = None
+    if piece.weights is not None:
+        root = piece.spread(frame.root_weight_scale[..., None])
+        weights = piece.weights / root / root
+
+    def weighted(values: Array) -> Array:
+        return values if weights is None else values * weights
+
+    def plain_sums(z: Array) -> tuple[Array, Array, Array]:
+        wy = weighted(y)
+        return piece.cross(weighted(z), z), piece.cross(z, wy)[..., 0], piece.dot(wy, y)
+
+    if not be.may_hold(state.rounds > 0):
+        # Z is still A and the residuals are still y, so nothing cancels yet.
+        zz, zy, yy = plain_sums(piece.x(frame.origins.x) * piece.spread(1 / frame.x_scale))
+        return _Sums(zz, zy, yy, yy, zy, xp.zeros_like(zy))
+    high, low = split(be, piece.x(frame.origins.x) * piece.spread(1 / (frame.x_scale * fine)))
 
     def product(matrix: Array) -> tuple[Array, Array]:
         matrix = matrix * fine
@@ -64,23 +81,15 @@ def _sums(be: Backend, piece: Piece, frame: Frame, state: _State) -> _Sums:
         leading, rest = split(be, matrix, grid)
         return piece.combine(leading, high), piece.combine(rest, high) + piece.combine(matrix, low)
 
-    z = xp.add(*product(state.basis))
-    y = piece.y(frame.origins.y) * piece.spread(frame.y_factor[..., None])
     fitted, fitted_low = product(state.params[..., None])
     residuals, error = two_sum(y, -fitted)
     residuals, error = two_sum(residuals, error - fitted_low)
 
-    wz, wy, wr = z, y, residuals
-    if piece.weights is not None:
-        root = piece.spread(frame.root_weight_scale[..., None])
-        weights = piece.weights / root / root
-        wz, wy, wr, error = z * weights, y * weights, residuals * weights, error * weights
+    wr, error = weighted(residuals), weighted(error)
     grid = power_of_two(be, piece.sum(xp.abs(wr))) * 2.0 ** (grid_bits + 3 - bits)
     leading, rest = split(be, wr, piece.spread(grid))
     return _Sums(
-        piece.cross(wz, z),
-        piece.cross(z, wy)[..., 0],
-        piece.dot(wy, y),
+        *plain_sums(xp.add(*product(state.basis))),
         piece.dot(wr, residuals),
         piece.cross(high, leading)[..., 0] * fine,
         (piece.cross(high, rest + error) + piece.cross(low, wr))[..., 0] * fine,

@@ -76,6 +76,8 @@ class Model(NamedTuple):
     dtype: DType
     #: For each column of x, whether its values are exact or have been rounded to `dtype`.
     exact: tuple[bool, ...]
+    #: Where y's rows lie in memory, from the end.
+    axis: int = -1
 
     @property
     def k(self) -> int:

@@ -9,6 +9,7 @@ from manyfit._solver.derivative import basis_moments, solution_tangent
 from manyfit._solver.fast import CheckedDesign, fast_pass, solve_design, solve_response
 from manyfit._solver.handover import finish, is_finished
 from manyfit._solver.piece import WIDEST_PRODUCT_TABLE, Counts, Moments, Origins, Piece
+from manyfit._solver.precondition import Preconditioner, precondition, restore
 from manyfit._solver.rows import DenseRows, dense_piece_length, row_loads
 from manyfit._solver.solution import Response, Solution
 from manyfit._tree import Array, Shape, batch_shape, joint_shape, tree_map
@@ -24,6 +25,8 @@ def solve(be: Backend, model: Model, data: Data, penalty: Array | None = None) -
 
 def _solve(be: Backend, model: Model, data: Data, penalty: Array | None) -> Solution:
     batch = batch_shape((data, penalty), data.ndim)
+    if model.axis != -1:
+        data = tree_map(lambda array: be.hold(array, model.axis), data)
     length = dense_piece_length(be, model, data, 0 if be.is_unbounded else math.prod(batch))
     designs = design_batch(model, data)
     if penalty is not None:
@@ -35,7 +38,9 @@ def _solve(be: Backend, model: Model, data: Data, penalty: Array | None) -> Solu
 
     single = not batch
     if single:
-        data, penalty, solution = tree_map(lambda array: array[None, ...], (data, penalty, solution))
+        data, penalty, solution = tree_map(
+            lambda array: array[None, ...], (data, penalty, solution)
+        )
     size = max(1, be.repair_budget(model.dtype) / ((model.k + 1) * (length + 2 * model.k)))
     solution = finish(
         be, model, solution, lambda index: DenseRows(be, model, data, length, index), size, penalty
@@ -57,7 +62,9 @@ def _solve_loads(be: Backend, loads: list[Load], batch: Shape, per_fit: int) -> 
     return [(batch, per_fit), *((shape, size / be.blocks_per_solve) for shape, size in loads)]
 
 
-def dense_moments(be: Backend, model: Model, length: int, data: Data) -> tuple[Moments, Origins, Counts]:
+def dense_moments(
+    be: Backend, model: Model, length: int, data: Data
+) -> tuple[Moments, Origins, Counts]:
     def of_block(data: Data) -> tuple[Moments, Origins, Counts]:
         rows = DenseRows(be, model, data, length)
         origins = rows.middle().origins()
@@ -69,16 +76,32 @@ def dense_moments(be: Backend, model: Model, length: int, data: Data) -> tuple[M
     return be.map_blocks(of_block, (data,), _moment_loads(be, model, data, length), model.dtype)
 
 
+def _can_precondition(model: Model, data: Data, length: int) -> bool:
+    """One column has nothing to be orthogonal to, and the new ones are held whole."""
+    return model.intercept and len(data.x) == 1 and data.p > 1 and data.n <= 16 * length
+
+
 def _fast_together(
     be: Backend, model: Model, length: int, data: Data, penalty: Array | None, batch: Shape
 ) -> Solution:
-    def of_block(data: Data, penalty: Array | None) -> Solution:
-        return fast_pass(be, model, *dense_moments(be, model, length, data), penalty)
+    def of_block(data: Data, penalty: Array | None, change: Preconditioner | None) -> Solution:
+        solution = fast_pass(be, model, *dense_moments(be, model, length, data), penalty)
+        return solution if change is None else restore(be, solution, change)
 
     if not batch:
-        return of_block(data, penalty)
-    loads = _solve_loads(be, _moment_loads(be, model, data, length), batch, SOLVE_SIZE * (model.k + 1) ** 2)
-    return be.map_blocks(of_block, (data, penalty), loads, model.dtype)
+        return of_block(data, penalty, None)
+    change, one_design = None, all(size == 1 for size in batch_shape(data.x, data.ndim))
+    if (
+        one_design
+        and data.batch != (1,) * data.ndim
+        and penalty is None
+        and _can_precondition(model, data, length)
+    ):
+        data, change = precondition(be, model, data)
+    loads = _solve_loads(
+        be, _moment_loads(be, model, data, length), batch, SOLVE_SIZE * (model.k + 1) ** 2
+    )
+    return be.map_blocks(of_block, (data, penalty, change), loads, model.dtype)
 
 
 def _fast_separately(
@@ -92,7 +115,7 @@ def _fast_separately(
 
     def moments_of_responses(data: Data, origin: Array | None) -> tuple[Moments, Array | None]:
         rows = DenseRows(be, model, data, length)
-        origins = Origins(origin, rows.middle().y_origin())
+        origins = Origins(origin, be.pin(rows.middle().y_origin()))
         return rows.reduce(lambda piece: piece.response_moments(origins)), origins.y
 
     def of_responses(data: Data, checked: CheckedDesign) -> Response:
@@ -103,7 +126,9 @@ def _fast_separately(
 
     bare = data._replace(y=None)
     designs = batch_shape((bare, penalty), data.ndim)
-    loads = _solve_loads(be, _moment_loads(be, model, bare, length), designs, SOLVE_SIZE * model.k**2)
+    loads = _solve_loads(
+        be, _moment_loads(be, model, bare, length), designs, SOLVE_SIZE * model.k**2
+    )
     checked = be.map_blocks(of_designs, (bare, penalty), loads, model.dtype)
     loads = _solve_loads(be, row_loads(data, length), batch, 2 * model.k)
     response = be.map_blocks(of_responses, (data, checked), loads, model.dtype)

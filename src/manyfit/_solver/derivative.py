@@ -102,7 +102,10 @@ def solution_tangent(
     zz, zr, rr = moments[:3]
     if penalty_change is not None:
         first = int(solution.intercept)
-        rows, slopes = basis[..., first:, :], response.params[..., first:] / response.unit[..., None]
+        rows, slopes = (
+            basis[..., first:, :],
+            response.params[..., first:] / response.unit[..., None],
+        )
         zz = _total(zz, penalty_change[..., None, None] * be.matmul(rows.mT, rows))
         zr = _total(zr, -penalty_change[..., None] * be.matvec(rows.mT, slopes))
         rr = _total(rr, penalty_change * be.dot(slopes, slopes))
@@ -122,7 +125,9 @@ def solution_tangent(
     )
 
 
-def moments_in_basis(be: Backend, solution: Solution, change: Array, offset: Array | None) -> tuple[Array, Array, Array]:
+def moments_in_basis(
+    be: Backend, solution: Solution, change: Array, offset: Array | None
+) -> tuple[Array, Array, Array]:
     """The first three `BasisMoments`, from the tangent of the Gram matrix of [1, X, y] - origins.
 
     `offset` (..., p + 1) is those origins less the solution's own.
@@ -130,7 +135,9 @@ def moments_in_basis(be: Backend, solution: Solution, change: Array, offset: Arr
     xp, (design, response) = be.xp, solution[:2]
     basis = be.pad(design.live_basis(be), 1, -2)
     params = shifted_params(be, design, response)
-    residual = xp.concat([-params, xp.ones_like(params[..., :1])], axis=-1) / response.unit[..., None]
+    residual = (
+        xp.concat([-params, xp.ones_like(params[..., :1])], axis=-1) / response.unit[..., None]
+    )
     residual = be.only(response.answered[..., None], residual)
     both = be.stack([(basis.mT, None), (residual[..., None, :], None)], False)
     if offset is not None:

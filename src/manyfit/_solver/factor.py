@@ -78,7 +78,9 @@ def _by_panels(be: Backend, gram: Array, floor: Array | None) -> tuple[Array, Ar
         done, later = (places < start)[:, None], places >= start + width
         rows = be.window(work, start, width, -2)
         columns = xp.where(
-            done | later[:, None], be.window(work, start, width, -1), be.window(eye, start, width, -1)
+            done | later[:, None],
+            be.window(work, start, width, -1),
+            be.window(eye, start, width, -1),
         )
         least = None
         if floor is not None:
@@ -128,7 +130,10 @@ def triangularise(be: Backend, columns: Array) -> Array:
             work, row = work - part[..., None] * direction[..., None, :], row + part
         return work, be.assign(triangle, j, row[..., None, :], -2)
 
-    start = (columns / scale[..., None], be.across_batch(be.full((*columns.shape[:-1], m), 0, columns.dtype)))
+    start = (
+        columns / scale[..., None],
+        be.across_batch(be.full((*columns.shape[:-1], m), 0, columns.dtype)),
+    )
     return be.loop(m, project, start)[1] * scale[..., None, :]
 
 

@@ -56,7 +56,9 @@ def solve_design(
     """`growth` (..., 1) is how much less accurate the sums are than short or pairwise ones."""
     xp, limits = be.xp, precision(be.xp, model.dtype)
     if penalty is not None:
-        slopes = be.eye(model.k, model.dtype) * be.cast(be.arange(model.k) >= int(model.intercept), model.dtype)
+        slopes = be.eye(model.k, model.dtype) * be.cast(
+            be.arange(model.k) >= int(model.intercept), model.dtype
+        )
         gram = gram + xp.where(slopes > 0, xp.abs(penalty)[..., None, None], 0.0)
     basis, _ = factorise(be, gram)
     squares = be.copy_like(be.diagonal(gram), basis[..., 0])
@@ -76,7 +78,9 @@ def solve_design(
     if counts.negative_weights is not None:
         status = status | flag(be, counts.negative_weights > 0, INVALID)
     if penalty is not None:
-        status = status | flag(be, penalty < 0, INVALID) | flag(be, ~xp.isfinite(penalty), NONFINITE)
+        status = (
+            status | flag(be, penalty < 0, INVALID) | flag(be, ~xp.isfinite(penalty), NONFINITE)
+        )
     if be.differentiable:
         origin, basis = be.finite(origin), xp.where((status == 0)[..., None, None], basis, 0.0)
     design = Design(origin, basis, xp.zeros_like(squares, dtype=xp.bool))
@@ -106,13 +110,18 @@ def solve_response(
     terms = (yy + be.dot(shifted * shifted, checked.squares)) / square
 
     status = xp.where(xp.isnan(yy), checked.status | NONFINITE, checked.status)
-    status = be.mark_unless(terms < unexplained * (limits.rss_loss / growth), status, NEEDS_RESIDUALS)
+    status = be.mark_unless(
+        terms < unexplained * (limits.rss_loss / growth), status, NEEDS_RESIDUALS
+    )
     status = be.mark_unless(terms <= unexplained * limits.residual_loss, status, NEEDS_CARE)
 
     params = unshift(be, checked.design.origin, shifted, 0 if origin is None else origin)
     if origin is not None:
         # The careful pass chooses its own origin, so fits cannot share one.
-        origin, unit = be.broadcast(be.finite(origin), status.shape), be.broadcast(unit, status.shape)
+        origin, unit = (
+            be.broadcast(be.finite(origin), status.shape),
+            be.broadcast(unit, status.shape),
+        )
     if be.differentiable:
         usable = status & (VOID | NEEDS_CARE) == 0
         params, effects = (xp.where(usable[..., None], v, 0.0) for v in (params, effects))
@@ -132,5 +141,7 @@ def fast_pass(
     """Solve from moments. Fits that fail the check are marked in `status`."""
     column_growth = 1.0 if growth is None else growth[..., None]
     checked = solve_design(be, model, moments.xx, origins.x, counts, penalty, column_growth)
-    response = solve_response(be, model, checked, moments, origins.y, 1.0 if growth is None else growth)
+    response = solve_response(
+        be, model, checked, moments, origins.y, 1.0 if growth is None else growth
+    )
     return Solution(checked.design, response, checked.tally)

@@ -81,7 +81,9 @@ class GroupPiece(Piece):
         values_at, codes_at = super().earlier(values, most), super().earlier(self.codes, most)
         return lambda lag: self.be.xp.where(codes_at(lag) == self.codes, values_at(lag), 0.0)
 
-    def cluster_totals(self, values: Array, codes: Array, count: int, combine: Combine = "sum") -> Array:
+    def cluster_totals(
+        self, values: Array, codes: Array, count: int, combine: Combine = "sum"
+    ) -> Array:
         """As for dense rows, if the rows are sorted by group and then by cluster."""
         be = self.be
         changes = (codes[1:] != codes[:-1]) | (self.codes[1:] != self.codes[:-1])
@@ -151,7 +153,9 @@ class GroupRows:
     def reduce(self, function: Callable[[Piece], Tree], combine: Combine = "sum") -> Tree:
         be, n = self._be, self._data.n
         if self._selection is None:
-            return reduce_windows(be, lambda *cut: function(self._window(*cut)), n, self.length, combine)
+            return reduce_windows(
+                be, lambda *cut: function(self._window(*cut)), n, self.length, combine
+            )
         count, run = self._selection
         return be.reduce(lambda i: function(self._selected(*run(i))), count, combine)
 
@@ -163,13 +167,20 @@ class GroupRows:
 
         def members(start: Any, size: int) -> Array:
             piece = self._window(start, size)
-            codes = piece.codes if piece.keep is None else xp.where(piece.keep[0, :], piece.codes, count)
+            codes = (
+                piece.codes
+                if piece.keep is None
+                else xp.where(piece.keep[0, :], piece.codes, count)
+            )
             member = be.segment_member(codes, count + 1)[:-1]
             return xp.where(member < 0, member, member + start)
 
         rows = xp.maximum(reduce_windows(be, members, self._data.n, self.length, "max"), 0)
         assert self._data.y is not None
-        x, y = ([be.cast(be.take(op.values, rows, 0), model.dtype) for op in group] for group in (self._data.x, [self._data.y]))
+        x, y = (
+            [be.cast(be.take(op.values, rows, 0), model.dtype) for op in group]
+            for group in (self._data.x, [self._data.y])
+        )
         return Origins(be.join(x), y[0][:, 0])
 
 

@@ -4,14 +4,14 @@ import math
 from typing import NamedTuple
 
 from manyfit._backends import Backend
-from manyfit._solver.data import Data, Model, Operand
 from manyfit._backends.base import Index
+from manyfit._solver.data import Data, Model, Operand
 from manyfit._solver.dense import dense_moments
+from manyfit._solver.factor import factorise, triangularise
 from manyfit._solver.fast import is_safe
+from manyfit._solver.piece import Counts, Origins, Piece
 from manyfit._solver.precision import precision
 from manyfit._solver.rows import dense_piece_length
-from manyfit._solver.factor import factorise, triangularise
-from manyfit._solver.piece import Counts, Origins, Piece
 from manyfit._tree import Array, tree_map
 
 

@@ -8,11 +8,11 @@ import math
 
 from manyfit._backends import Backend
 from manyfit._solver.data import Data, Model, Operand, has_gaps
-from manyfit._solver.robust import Covariance, fit_dense
 from manyfit._solver.dense import solve
 from manyfit._solver.fast import origin_squares
 from manyfit._solver.piece import Piece
 from manyfit._solver.precision import precision
+from manyfit._solver.robust import Covariance, fit_dense
 from manyfit._solver.rows import row_loads
 from manyfit._solver.solution import Absorbed, Design, Sandwich, Solution, shifted_params
 from manyfit._status import CONSTANT_Y, VOID
@@ -58,7 +58,9 @@ def _fit(
     model, covariance = options
     if covariance is None and not has_gaps(model, data) and model.k > 1:
         loads = [(shape, size / BLOCKS_PER_PROJECTION) for shape, size in row_loads(data, data.n)]
-        return be.map_blocks(lambda block: _projected(be, model, block), (data,), loads, model.dtype)
+        return be.map_blocks(
+            lambda block: _projected(be, model, block), (data,), loads, model.dtype
+        )
 
     def of_block(data: Data, clusters: Array | None) -> Solution:
         return last_column_only(be, fit_dense(be, options, data, clusters))

@@ -122,7 +122,9 @@ class Piece:
         padded = self.be.pad(values, most, -1, before=True)
         return lambda lag: self.be.window(padded, most - lag, self.n, -1)
 
-    def cluster_totals(self, values: Array, codes: Array, count: int, combine: Combine = "sum") -> Array:
+    def cluster_totals(
+        self, values: Array, codes: Array, count: int, combine: Combine = "sum"
+    ) -> Array:
         """On each row, the sum or maximum over that fit's rows with the same code (..., n)."""
         be, xp = self.be, self.be.xp
         segments = be.segment_sum if combine == "sum" else be.segment_max
@@ -292,7 +294,11 @@ class Piece:
         return values if self.weights is None else values * self.be.sqrt(self.weights)
 
     def moments(self, origins: Origins) -> Moments:
-        if self._y is not None and not self._shares_x() and design_batch(self.model, self._data) == self._data.batch:
+        if (
+            self._y is not None
+            and not self._shares_x()
+            and design_batch(self.model, self._data) == self._data.batch
+        ):
             return Moments.from_gram(self._weighted_gram(self._blocks(origins)))
         if self._shares_x():
             gram = self._shared_gram(origins.x)
@@ -310,7 +316,7 @@ class Piece:
 
     def response_moments(self, origins: Origins) -> Moments:
         """The moments that involve y, without a copy of a shared X for each fit."""
-        xp, x, y = self.be.xp, self.all_x(origins.x), self.y(origins.y)
+        xp, x, y = self.be.xp, self.all_x(origins.x), self.be.pin(self.y(origins.y))
         if self.keep is not None:
             x = xp.where(xp.isfinite(x), x, 0.0)
         weighted = self.weighted(y)

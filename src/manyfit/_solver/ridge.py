@@ -96,7 +96,9 @@ def solve_wide_ridge(be: Backend, model: Model, data: Data, alpha: Array) -> Rid
 
 def _wide(be: Backend, model: Model, data: Data, alpha: Array) -> RidgeSolution:
     loads = [*row_loads(data, data.n), (batch_shape((data, alpha), data.ndim), data.n + model.k)]
-    return be.map_blocks(lambda *block: _wide_block(be, model, *block), (data, alpha), loads, model.dtype)
+    return be.map_blocks(
+        lambda *block: _wide_block(be, model, *block), (data, alpha), loads, model.dtype
+    )
 
 
 def _wide_block(be: Backend, model: Model, data: Data, alpha: Array) -> RidgeSolution:

@@ -157,7 +157,9 @@ def fit_groups(
     if covariance is None:
         return solution
     if clusters is not None:
-        status = solution.response.status | flag(be, be.xp.any(clusters >= covariance.size), INVALID)
+        status = solution.response.status | flag(
+            be, be.xp.any(clusters >= covariance.size), INVALID
+        )
         solution = solution._replace(response=solution.response._replace(status=status))
     arguments = ((grouping, covariance), None, data, solution, groups, codes)
     return _attach(solution, *be.local().run_blocked(_grouped, *arguments))

@@ -63,7 +63,13 @@ class DenseRows:
     """The rows of a dense batch, or of its fits at `index`."""
 
     def __init__(
-        self, be: Backend, model: Model, data: Data, length: int, index: Index = None, clean: bool = False
+        self,
+        be: Backend,
+        model: Model,
+        data: Data,
+        length: int,
+        index: Index = None,
+        clean: bool = False,
     ) -> None:
         self._be, self._model, self._data = be, model, data
         self._length, self._index, self._clean = length, index, clean
@@ -74,7 +80,7 @@ class DenseRows:
         return self._data.has_low_parts(self._be, self._model.dtype)
 
     def _piece(self, data: Data) -> Piece:
-        if self._index is not None:
+        if self._index is not None or self._model.axis != -1:
             data = tree_map(lambda array: self._be.gather(array, self._index), data)
         return Piece(self._be, self._model, data, self._clean)
 

@@ -15,7 +15,14 @@ from manyfit._solver.derivative import BasisMoments, moments_in_basis, row_chang
 from manyfit._solver.factor import pair_products, symmetric
 from manyfit._solver.fast import fast_pass, flag
 from manyfit._solver.handover import finish, is_finished
-from manyfit._solver.merge import Factor, as_rows, columns_about, factor_of, merge, origin_difference
+from manyfit._solver.merge import (
+    Factor,
+    as_rows,
+    columns_about,
+    factor_of,
+    merge,
+    origin_difference,
+)
 from manyfit._solver.piece import Counts, Moments, Origins, Piece
 from manyfit._solver.rows import DenseRows
 from manyfit._solver.solution import Solution
@@ -55,7 +62,9 @@ def _rows_at(be: Backend, data: Data, places: Array, present: Array | None = Non
     flat = xp.reshape(xp.where(inside, places, 0), (-1,))
 
     def take(array: Array) -> Array:
-        return xp.reshape(be.take(array, flat, -2), (*array.shape[:-2], *places.shape, array.shape[-1]))
+        return xp.reshape(
+            be.take(array, flat, -2), (*array.shape[:-2], *places.shape, array.shape[-1])
+        )
 
     absent = ~inside if present is None else ~(inside & present)
     return _without(tree_map(take, data), xp.reshape(absent, (*[1] * data.ndim, *places.shape, 1)))
@@ -215,7 +224,9 @@ def _solve(be: Backend, windowing: Windowing, data: Data) -> Solution:
     if is_finished(be, solution):
         return solution
     size = max(1, be.repair_budget(model.dtype) / ((model.k + 1) * (chunks.rest + 4 * model.k)))
-    return finish(be, model, solution, lambda at: _window_rows(be, windowing, data, cores, at), size)
+    return finish(
+        be, model, solution, lambda at: _window_rows(be, windowing, data, cores, at), size
+    )
 
 
 def _tangent(
@@ -247,7 +258,9 @@ def _tangent(
 
     def along_time(values: Array) -> Array:
         """From (..., chunks, *core, size or 1) to (..., n, *core)."""
-        values = xp.moveaxis(xp.broadcast_to(values, (*values.shape[:-1], chunks.size)), -1, ndim + 1)
+        values = xp.moveaxis(
+            xp.broadcast_to(values, (*values.shape[:-1], chunks.size)), -1, ndim + 1
+        )
         shape = (*values.shape[:ndim], starts.shape[0] * chunks.size, *values.shape[ndim + 2 :])
         return xp.reshape(values, shape)[(*[slice(None)] * ndim, slice(data.n), ...)]
 

@@ -47,14 +47,18 @@ def f_test(fit: Statistics, matrix: Array, value: Array) -> Test:
     mixing = invert_triangle(be, triangle).mT
     departure = be.matvec(mixing, (estimate - value) / length / fit.response.unit[..., None])
     statistic, singular = wald(be, departure, fit.covariance(be.matmul(mixing, rows)))
-    return fit.test_result(statistic / q, xp.full_like(fit.df_model, q), touched, dependent, singular)
+    return fit.test_result(
+        statistic / q, xp.full_like(fit.df_model, q), touched, dependent, singular
+    )
 
 
 def nested_test(big: Statistics, small: Statistics) -> Test:
     xp, gained = big.xp, big.rank() - small.rank()
     drop = small.unexplained * (small.response.unit / big.response.unit) ** 2 - big.unexplained
     # A clear rise in RSS means that the models are not nested.
-    rounding = math.sqrt(precision(xp, big.dtype).eps) * (big.unexplained + precision(xp, big.dtype).eps)
+    rounding = math.sqrt(precision(xp, big.dtype).eps) * (
+        big.unexplained + precision(xp, big.dtype).eps
+    )
     statistic = big.be.divide(xp.maximum(drop, 0.0) / big.positive(gained), big.variance)
     unrelated = (small.solution.tally.nobs != big.solution.tally.nobs) | (drop < -rounding)
     return big.test_result(statistic, gained, gained <= 0, unrelated, small.flagged(CONSTANT_Y))

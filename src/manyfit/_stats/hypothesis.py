@@ -25,7 +25,11 @@ class Test(NamedTuple):
 
 def log_pvalue(be: Backend, distribution: str, test: Test) -> Array:
     def tail(statistic: Array, *counts: Array | None) -> Array:
-        dfs = [be.cast(be.xp.maximum(be.collapse(n), 1), statistic.dtype) for n in counts if n is not None]
+        dfs = [
+            be.cast(be.xp.maximum(be.collapse(n), 1), statistic.dtype)
+            for n in counts
+            if n is not None
+        ]
         if distribution == "t":
             return t_log_tail(be, statistic, dfs[1])
         return (f_log_tail if distribution == "F" else chi2_log_tail)(be, statistic, *dfs)
@@ -40,7 +44,9 @@ def wald(be: Backend, estimates: Array, covariance: Array) -> tuple[Array, Array
     floor = diagonal * precision(xp, diagonal.dtype).eps ** 0.75
     # A perfect fit leaves no variance at all, and rejects whatever is not exactly true.
     perfect = be.all(diagonal == 0)
-    covariance = xp.where(perfect[..., None, None], be.eye(diagonal.shape[-1], floor.dtype), covariance)
+    covariance = xp.where(
+        perfect[..., None, None], be.eye(diagonal.shape[-1], floor.dtype), covariance
+    )
     basis, live = factorise(be, covariance, floor)
     standard = be.matvec(basis.mT, estimates)
     statistic = be.dot(standard, standard)

@@ -10,8 +10,8 @@ from typing import Any
 from manyfit._backends import Backend
 from manyfit._solver.factor import invert_triangle
 from manyfit._solver.fast import flag
-from manyfit._solver.solution import Solution
 from manyfit._solver.precision import precision
+from manyfit._solver.solution import Solution
 from manyfit._stats.hypothesis import Test, log_pvalue, wald
 from manyfit._stats.student import normal_critical, t_critical, t_log_tail
 from manyfit._status import CONSTANT_Y, FULL_LEVERAGE, PUBLIC, RANK_DEFICIENT, TOO_FEW_ROWS, VOID
@@ -106,7 +106,9 @@ class Statistics:
         deficient = ~be.all(~self.solution.design.aliased)
         if absorbed is not None:
             deficient = deficient | absorbed.deficient
-        derived = flag(be, deficient, RANK_DEFICIENT) | flag(be, self._df_inference <= 0, TOO_FEW_ROWS)
+        derived = flag(be, deficient, RANK_DEFICIENT) | flag(
+            be, self._df_inference <= 0, TOO_FEW_ROWS
+        )
         status = self.xp.where(self.flagged(), stored & VOID, stored & PUBLIC | derived)
         return be.cast(status, self.xp.int32)
 
@@ -175,7 +177,10 @@ class Statistics:
         # Fisher's z, by the addition formula for tanh, which is finite at r = ±1.
         half = xp.tanh(normal_critical(self.be, tail) / xp.sqrt(self.positive(self._df_resid - 1)))
         half = xp.where(self._df_resid > 1, half, 0.0)
-        ends = [xp.where(self._df_resid > 1, (r + s * half) / (1 + s * half * r), s) for s in (-1.0, 1.0)]
+        ends = [
+            xp.where(self._df_resid > 1, (r + s * half) / (1 + s * half * r), s)
+            for s in (-1.0, 1.0)
+        ]
         return xp.stack([self.unless(end, *gaps, self._df_resid <= 0) for end in ends], axis=-1)
 
     def _deviance(self) -> Array:
@@ -235,7 +240,10 @@ class Statistics:
         """
         be, design, unit = self.be, self.design, self.response.unit[..., None]
         rows, origin = design.live_basis(be), design.origin
-        scale, safe = be.constant(be.diagonal(design.basis)), precision(self.xp, self.dtype).smallest ** 0.25
+        scale, safe = (
+            be.constant(be.diagonal(design.basis)),
+            precision(self.xp, self.dtype).smallest ** 0.25,
+        )
         if be.may_hold((scale < safe) | (scale > 1 / safe)):
             scale = be.only(scale != 0, scale, 1)
             rows, unit = rows * (1 / scale)[..., None], unit * scale
@@ -257,7 +265,9 @@ class Statistics:
 
     def cov(self) -> Array:
         (rows, first, scale), aliased = self._scaled_rows(), self.design.aliased
-        values = self.covariance(rows if first is None else self.xp.concat([first, rows[..., 1:, :]], axis=-2))
+        values = self.covariance(
+            rows if first is None else self.xp.concat([first, rows[..., 1:, :]], axis=-2)
+        )
         values = (values + values.mT) / 2 * (scale[..., None] * scale[..., None, :])
         gaps = (gap[..., None, None] for gap in self.no_inference())
         return self.unless(values, aliased[..., None], aliased[..., None, :], *gaps)
@@ -302,7 +312,9 @@ class Statistics:
             statistic = be.divide(self._explained / self.positive(df), self.variance)
             return self.test_result(statistic, df, df == 0)
         # All slopes are 0 just when all their effects are.
-        unused = self.design.aliased[..., first:, None] & be.eye(self.meat.shape[-1] - first, self.xp.bool)
+        unused = self.design.aliased[..., first:, None] & be.eye(
+            self.meat.shape[-1] - first, self.xp.bool
+        )
         meat = self.xp.where(unused, 1.0, self.meat[..., first:, first:])
         statistic, singular = wald(be, self.response.effects[..., first:], meat)
         return self.test_result(statistic / self.positive(df), df, df == 0, singular)

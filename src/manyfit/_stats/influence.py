@@ -52,7 +52,9 @@ def diagnose(
 def _influence(be: Backend, model: Model, data: Data, solution: Solution) -> Influence:
     loads = [*row_loads(data, data.n), (solution.response.status.shape, data.n * 2)]
     loads.append((solution.design.aliased.shape[:-1], data.n * model.k))
-    return be.map_blocks(lambda *block: _of_block(be, model, *block), (data, solution), loads, model.dtype)
+    return be.map_blocks(
+        lambda *block: _of_block(be, model, *block), (data, solution), loads, model.dtype
+    )
 
 
 def _of_block(be: Backend, model: Model, data: Data, solution: Solution) -> Influence:
@@ -100,7 +102,9 @@ def _breusch_pagan(
     be = fit.be
     keep = None if piece.keep is None else Operand(piece.keep.mT)
     squares = Data(data.x, Operand((errors * errors)[..., None]), keep)
-    auxiliary = Statistics(be, solve(be, model._replace(intercept=True, omit=False), squares))
+    auxiliary = Statistics(
+        be, solve(be, model._replace(intercept=True, omit=False, axis=-1), squares)
+    )
     r2, df = auxiliary.r2(), auxiliary.df_model
     statistic = be.finite(r2) * fit.positive(fit.solution.tally.nobs)
     return Test(fit.unless(statistic, untestable, be.xp.isnan(r2), df <= 0), df, None)

@@ -11,7 +11,9 @@ from manyfit._stats.inference import Statistics
 from manyfit._tree import Array
 
 
-def new_rows(be: Backend, design: Design, x: tuple[Operand, ...], like: Array) -> tuple[Array, Array]:
+def new_rows(
+    be: Backend, design: Design, x: tuple[Operand, ...], like: Array
+) -> tuple[Array, Array]:
     """[1, X - origin] as (..., k, m), and which rows (..., m) have no prediction."""
     xp, model = be.xp, Model(design.origin is not None, False, like.dtype, ())
     columns = Piece(be, model, Data(x, None)).all_x(design.origin)
@@ -46,7 +48,11 @@ def plane(be: Backend, level: Array | None, shifted: Array, columns: Array) -> A
 def _fitted(fit: Statistics, x: tuple[Operand, ...]) -> tuple[Array, Array, Array]:
     be, response = fit.be, fit.response
     columns, unknown = new_rows(be, fit.design, x, response.unit)
-    return plane(be, response.origin, shifted_params(be, fit.design, response), columns), columns, unknown
+    return (
+        plane(be, response.origin, shifted_params(be, fit.design, response), columns),
+        columns,
+        unknown,
+    )
 
 
 def predict(fit: Statistics, x: tuple[Operand, ...]) -> Array:

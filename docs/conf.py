@@ -1,0 +1,11 @@
+project = "manyfit"
+copyright = "2027, the manyfit contributors"
+extensions = ["myst_parser", "sphinx.ext.autodoc"]
+exclude_patterns = ["_build", "results"]
+html_theme = "furo"
+html_title = "manyfit"
+myst_enable_extensions = ["dollarmath"]
+myst_heading_anchors = 3
+default_role = "code"
+autodoc_member_order = "bysource"
+autodoc_typehints = "none"
