@@ -53,7 +53,8 @@ def header(run):
     hardware = f"{os.cpu_count()} {platform.machine()} cores"
     if run.gpu and installed("jax"):
         hardware += " and " + __import__("jax").devices()[0].device_kind
-    yield f"Run on {hardware}, with Python {platform.python_version()}, {', '.join(versions)} and seed {run.seed}.\n"
+    software = ", ".join([f"Python {platform.python_version()}", *versions])
+    yield f"Run on {hardware}, with {software} and seed {run.seed}.\n"
 
 
 def lines(options):

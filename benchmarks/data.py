@@ -23,7 +23,7 @@ def label(shape, dtype=np.float64):
 
 
 def realistic(fits, n, p, dtype=np.float64, seed=0, shared=False):
-    """Predictors with means of 50 to 150 standard deviations, correlated at 0.5. R² is 0.1 to 0.999."""
+    """Predictors with means of 50 to 150 deviations, correlated at 0.5. R² is 0.1 to 0.999."""
     rng, designs = np.random.default_rng(seed), () if shared else (fits,)
     X = rng.standard_normal((*designs, n, p), dtype)
     X += rng.standard_normal((*designs, n, 1), dtype)

@@ -45,7 +45,8 @@ def _cases(run):
 def memory(run):
     import jax
 
-    yield "### Working memory\n\nMB beyond inputs and results, at ten times the timed sizes. NumPy's is the"
+    yield "### Working memory\n"
+    yield "MB beyond inputs and results, at ten times the timed sizes. NumPy's is the"
     yield "peak from `tracemalloc`, and JAX's is the compiler's figure for temporaries.\n"
     yield "| Job | NumPy | JAX |\n|---|--:|--:|"
     for name, function, arrays in _cases(run):
@@ -62,6 +63,10 @@ def memory(run):
 
 
 def import_time(run):
-    script = "import numpy, array_api_compat, time; t = time.perf_counter(); import manyfit; print(time.perf_counter() - t)"
+    script = (
+        "import numpy, array_api_compat, time; start = time.perf_counter(); "
+        "import manyfit; print(time.perf_counter() - start)"
+    )
     best = min(float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(7))
-    yield f"### Import\n\n`import manyfit` takes {best * 1e3:.0f} ms after NumPy and array-api-compat. The target is 50.\n"
+    yield f"### Import\n\n`import manyfit` takes {best * 1e3:.0f} ms after NumPy and"
+    yield "array-api-compat. The target is 50.\n"

@@ -140,7 +140,8 @@ sys.path.insert(0, {str(ROOT / "src")!r})
 import manyfit as mf
 assert not {{"jax", "cupy", "pandas", "scipy", "dask", "matplotlib", "narwhals"}} & set(sys.modules)
 sys.modules.update(dict.fromkeys(["matplotlib", "xarray", "pandas"]))
-for extra, use in dict(plot=lambda: mf.plot, xarray=lambda: mf.xarray, tables=mf.line([1], [1]).to_frame).items():
+uses = dict(plot=lambda: mf.plot, xarray=lambda: mf.xarray, tables=mf.line([1], [1]).to_frame)
+for extra, use in uses.items():
     try:
         use()
     except ImportError as error:

@@ -82,7 +82,7 @@ def _smooth(ax: Any, x: Any, y: Any) -> None:
 
 
 def diagnostics(diagnostics: Diagnostics) -> Any:
-    """R's four panels for one fit, with the most notable rows numbered from 0. Returns the figure."""
+    """R's four panels for one fit, with the most notable rows numbered from 0, as a figure."""
     if not isinstance(diagnostics, Diagnostics):
         raise TypeError(f"pass the result of diagnose, not {type(diagnostics).__name__}")
     if diagnostics.shape:
@@ -111,6 +111,7 @@ def diagnostics(diagnostics: Diagnostics) -> Any:
     ]
     for ax, (title, x_label, x, y_label, y) in zip(axes.flat, panels, strict=True):
         ax.scatter(x, y, 14, facecolors="none", edgecolors="C0", linewidths=0.8)
+        ax.margins(0.08)
         ax.set(title=title, xlabel=x_label, ylabel=y_label)
         for i in np.argsort(cooks if x is leverage else abs(standard))[-3:]:
             ax.annotate(rows[i], (x[i], y[i]), (3, 3), textcoords="offset points", fontsize=8)
@@ -171,5 +172,6 @@ def _histograms(names: tuple[str, ...], params: Any) -> Any:
             ax.axvline(middle, color="C3", linewidth=1.2)
             ax.set_xlabel(f"median {middle:.4g}")
         ax.set_title(name, **_PLAIN)
+        ax.locator_params("x", nbins=4)
         ax.set_ylabel("fits" if i % across == 0 else "")
     return figure

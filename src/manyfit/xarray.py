@@ -86,11 +86,7 @@ class _Call:
         # A design's columns are along its last dimension that y lacks.
         self.columns = {
             name: next(
-                (
-                    d
-                    for d in sorted(array.dims[::-1], key=lambda d: d != "_column")
-                    if d not in y.dims
-                ),
+                (d for d in ("_column", *array.dims[::-1]) if d in array.dims and d not in y.dims),
                 None,
             )
             for name, array in named.items()

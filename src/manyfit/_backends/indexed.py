@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from manyfit._backends.base import Backend, Index
+from manyfit._backends.arrays import Index
+from manyfit._backends.base import Backend
 from manyfit._tree import Array, Shape
 
 

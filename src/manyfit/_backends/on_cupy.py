@@ -23,11 +23,4 @@ class CupyBackend(IndexedBackend):
 
     def run(self, kernel: Callable[..., Tree], options: Any, ndim: int | None, *trees: Any) -> Tree:
         with self.device:
-            return kernel(self, options, *trees)
-
-    def matmul(self, a: Array, b: Array) -> Array:
-        # With CUPY_TF32 set, a 2-D product would keep 10 bits. Stacks never use TF32.
-        return super().matmul(a[None], b[None])[0]
-
-    def running_sum(self, values: Array, reverse: bool = False) -> Array:
-        return cupy.cumsum(values[..., ::-1], -1)[..., ::-1] if reverse else cupy.cumsum(values, -1)
+            return super().run(kernel, options, ndim, *trees)

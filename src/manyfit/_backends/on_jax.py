@@ -1,4 +1,4 @@
-"""JAX: the operations that a kernel is traced with."""
+"""JAX: blocks, loops and branches as compiled control flow."""
 
 import dataclasses
 import functools
@@ -11,76 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from manyfit._backends import indexed, jax_transforms, pytrees
-from manyfit._backends.base import Backend, Combine, Index, Shifted
+from manyfit._backends import jax_transforms, pytrees
+from manyfit._backends.arrays import Index
+from manyfit._backends.base import Combine
 from manyfit._backends.blocks import assembled_shape
-from manyfit._tree import Array, DType, Shape, Tree, joint_shape, tree_map
+from manyfit._backends.jax_arrays import cut
+from manyfit._backends.jax_products import JaxProducts
+from manyfit._tree import Array, DType, Shape, Tree, tree_map
 
-# Up to this many columns, one fused reduction of all products beats a matrix product.
-FEW_COLUMNS = 9
-# That reduction adds its terms one by one, so it runs over this many rows at most.
-FUSED_ROWS = 256
-SHORT = 6
 WORD = 32
 
 
-@dataclasses.dataclass(frozen=True)
-class _Stored:
-    """An operand (..., n, 1) whose rows lie along another axis in memory.
-
-    XLA would transpose all of it before a loop, so loops get it as it is stored.
-    """
-
-    array: Array
-    axis: int
-
-    def view(self, part: Array) -> Array:
-        return jnp.moveaxis(part, self.axis, -2)
-
-    def in_stored_order(self, per_axis: Sequence[Any]) -> list[Any]:
-        items = list(per_axis)
-        items.insert(self.axis, items.pop(-2))
-        return items
-
-    @property
-    def shape(self) -> Shape:
-        sizes = list(self.array.shape)
-        return (*sizes[: self.axis], *sizes[self.axis + 1 : -1], sizes[self.axis], 1)
-
-    @property
-    def ndim(self) -> int:
-        return self.array.ndim
-
-    @property
-    def dtype(self) -> DType:
-        return self.array.dtype
-
-
-def _cut(values: Array, starts: Sequence[Any], sizes: Shape) -> Array:
-    if isinstance(values, _Stored):
-        return values.view(_cut(values.array, *map(values.in_stored_order, (starts, sizes))))  # type: ignore[arg-type]
-    return lax.dynamic_slice(values, starts, sizes, allow_negative_indices=False)
-
-
-@dataclasses.dataclass(frozen=True)
-class JaxBackend(Backend):
-    """Hashable, so that it can be a static argument of `jit`."""
-
-    on_cpu: bool
-    #: The batch may lie on several devices, where a block or a gather would move it.
-    distributed: bool = False
-    #: Loops over blocks have quadratic cost in reverse mode, so derivatives run without.
-    blocked: bool = True
-    #: The `shard_map` axes that the data varies over.
-    varying: frozenset[Any] = frozenset()
-
-    # A block within a block would be copied.
-    blocks_per_solve = 1
-    differentiable = True
-    xp = jnp
-    device = None
-    float32 = np.dtype(np.float32)
-
+class JaxBackend(JaxProducts):
     @classmethod
     def for_arrays(cls, arrays: Sequence[Array]) -> "JaxBackend":
         pytrees.register()
@@ -91,54 +33,6 @@ class JaxBackend(Backend):
             return cls(jax.default_backend() == "cpu", not local)
         devices = set().union(*(array.sharding.device_set for array in arrays))
         return cls(next(iter(devices)).platform == "cpu", len(devices) > 1)
-
-    # Arrays
-
-    @property
-    def default_float(self) -> DType:
-        return jax.dtypes.canonicalize_dtype(np.float64)
-
-    @property
-    def default_int(self) -> DType:
-        return jax.dtypes.canonicalize_dtype(np.int64)
-
-    @property
-    def widens_segment_sums(self) -> bool:  # type: ignore[override]
-        return self.default_float == np.float64
-
-    def copy(self, values: Array) -> Array:
-        return values
-
-    def hold(self, values: Array, axis: int) -> Array:
-        if axis == -1 or values.shape[-1] != 1 or self.is_unbounded:
-            return values
-        return _Stored(jnp.moveaxis(values, -2, axis - 1), values.ndim + axis - 1)
-
-    def _release(self, values: Array) -> Array:
-        return values.view(values.array) if isinstance(values, _Stored) else values
-
-    def pin(self, values: Tree) -> Tree:
-        return lax.optimization_barrier(values)
-
-    def scalar(self, value: Any, like: Array) -> Any:
-        return jnp.asarray(value, like.dtype)
-
-    def is_concrete(self, values: Array) -> bool:
-        return not isinstance(values, jax.core.Tracer)
-
-    def has_values(self, values: Array) -> bool:
-        return isinstance(values, jax.Array) and self.is_concrete(values + 0)
-
-    def immediately(self) -> Any:
-        return jax.ensure_compile_time_eval()
-
-    def index(self, values: Array, key: tuple[Any, ...]) -> Array:
-        return values[(*key, ...)]
-
-    def to_host(self, values: Array) -> Any:
-        return np.asarray(values)
-
-    # Kernels
 
     def run(self, kernel: Callable[..., Tree], options: Any, ndim: int | None, *trees: Any) -> Tree:
         return jax_transforms.compiled(self, kernel, options, ndim)(*trees)
@@ -166,9 +60,6 @@ class JaxBackend(Backend):
     def local(self) -> "JaxBackend":
         return dataclasses.replace(self, distributed=False)
 
-    def fuses_gram(self, width: int) -> bool:
-        return width <= FEW_COLUMNS
-
     def repair_budget(self, dtype: DType) -> float:
         # A run has a fixed size, so a single failure costs as much as a full one.
         return self.budget(dtype) / (16 if self.on_cpu else 64)
@@ -179,18 +70,6 @@ class JaxBackend(Backend):
         # XLA spreads an operation over the cores only if it is fairly large.
         return (2**23 if self.on_cpu else 2**31) / np.dtype(dtype).itemsize
 
-    def scratch_like(self, values: Array) -> Array:
-        return jnp.zeros_like(values)
-
-    def _vary(self, state: Tree) -> Tree:
-        """Under `shard_map`, a loop's state must be typed as varying from the start."""
-
-        def cast(leaf: Array) -> Array:
-            missing = self.varying - jax_transforms.varying_axes(leaf)
-            return lax.pcast(leaf, tuple(missing), to="varying") if missing else leaf
-
-        return tree_map(cast, state) if self.varying else state
-
     def _map_blocks(
         self, kernel: Callable[..., Tree], trees: tuple[Any, ...], batch: Shape, block: Shape
     ) -> Tree:
@@ -199,8 +78,8 @@ class JaxBackend(Backend):
         def corner(step: Array, shape: Shape) -> list[tuple[int, Array]]:
             # The last block overlaps the one before, so that all have one shape.
             places = self.unravel(step, counts)
-            cut = [i for i, count in enumerate(counts) if count > 1 and shape[i] > 1]
-            return [(i, jnp.minimum(places[i] * block[i], batch[i] - block[i])) for i in cut]
+            split = [i for i, count in enumerate(counts) if count > 1 and shape[i] > 1]
+            return [(i, jnp.minimum(places[i] * block[i], batch[i] - block[i])) for i in split]
 
         def starts(step: Array, array: Array) -> list[Array]:
             known = dict(corner(step, array.shape))
@@ -208,7 +87,7 @@ class JaxBackend(Backend):
 
         def read(step: Array, array: Array) -> Array:
             sizes = (*map(min, array.shape, block), *array.shape[len(block) :])
-            return _cut(array, starts(step, array), sizes)
+            return cut(array, starts(step, array), sizes)
 
         @jax.jit  # traced once, for its shapes and for the loop
         def part(step: Array) -> Tree:
@@ -314,177 +193,3 @@ class JaxBackend(Backend):
             lambda: self._vary(tree_map(choose, result, redo(None))),
             lambda: self._vary(result),
         )
-
-    # Indexing
-
-    def window(self, values: Array, start: Any, size: int, axis: int) -> Array:
-        if isinstance(values, _Stored):
-            return _Stored(self.window(values.array, start, size, values.axis), values.axis)
-        return lax.dynamic_slice_in_dim(values, start, size, axis, allow_negative_indices=False)
-
-    def assign(self, target: Array, start: Any, values: Array, axis: int) -> Array:
-        return lax.dynamic_update_slice_in_dim(
-            target, values, start, axis, allow_negative_indices=False
-        )
-
-    def put(self, target: Array, place: Any, values: Array) -> Array:
-        return self.assign(target, place, jnp.broadcast_to(values, (1, *target.shape[1:])), 0)
-
-    def subtract_from(self, target: Array, columns: slice, values: Array) -> Array:
-        return target - values
-
-    def add_after_first(self, vectors: Array, rest: Array) -> Array:
-        return vectors + self.pad(rest, 1, -1, before=True)
-
-    def take(self, values: Array, places: Array, axis: int) -> Array:
-        return jnp.take(values, places, axis=axis, mode="clip")
-
-    def gather(self, values: Array, index: Index) -> Array:
-        if not isinstance(values, _Stored) or index is None:
-            return indexed.gather(self._release(values), index)
-        key = indexed.shared_key(values.shape, index)
-        if key is None:
-            return indexed.gather(self._release(values), index)
-        places = [at if isinstance(at, int) else at[:, None] for at in key]
-        return values.array[
-            tuple(values.in_stored_order([*places, self.arange(values.shape[-2]), 0]))
-        ][..., None]
-
-    def scatter(self, target: Array, index: tuple[Array, ...], values: Array) -> Array:
-        key = indexed.shared_key(target.shape, index)
-        if key is None:
-            return jnp.broadcast_to(values[0], target.shape)
-        return target.at[key].set(values, mode="drop")
-
-    # Sums and products
-
-    def count(self, mask: Array) -> Array:
-        return self.sum(mask.astype(self.default_int))
-
-    def _entries(self, values: Array) -> list[Array] | None:
-        """A short last axis as separate arrays, whose arithmetic XLA fuses with its neighbours'."""
-        size = values.shape[-1]
-        return (
-            [values[..., i] for i in range(size)]
-            if isinstance(size, int) and 0 < size <= SHORT
-            else None
-        )
-
-    def sum(self, values: Array) -> Array:
-        entries = self._entries(values)
-        return functools.reduce(jnp.add, entries) if entries else jnp.sum(values, axis=-1)
-
-    def all(self, mask: Array) -> Array:
-        entries = self._entries(mask)
-        return functools.reduce(jnp.logical_and, entries) if entries else jnp.all(mask, axis=-1)
-
-    def running_sum(self, values: Array, reverse: bool = False) -> Array:
-        if not self.on_cpu:
-            return lax.cumsum(values, values.ndim - 1, reverse=reverse)
-        rows = jnp.moveaxis(values, -1, 0)
-        start = self._vary(jnp.zeros_like(rows[0]))
-        _, sums = lax.scan(lambda total, row: (total + row,) * 2, start, rows, reverse=reverse)
-        return jnp.moveaxis(sums, 0, -1)
-
-    def minimum_from_end(self, values: Array) -> Array:
-        return lax.cummin(values, values.ndim - 1, reverse=True)
-
-    def unsort(self, values: Array, order: Array) -> Array:
-        return jnp.put_along_axis(values, order, values, -1, inplace=False)
-
-    def diagonal(self, matrix: Array) -> Array:
-        k = matrix.shape[-1]
-        return matrix.reshape(*matrix.shape[:-2], k * k)[..., :: k + 1]
-
-    def matmul(self, a: Array, b: Array) -> Array:
-        # The default would be TF32 on a GPU.
-        return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
-
-    def gram(self, blocks: Sequence[Shifted], ones: bool) -> Array:
-        if sum(values.shape[-2] for values, _ in blocks) > FEW_COLUMNS:
-            return self._wide_gram(blocks, ones)
-        parts = [self.stack([block], False) for block in blocks]
-        columns = [part[..., i, :] for part in parts for i in range(part.shape[-2])]
-        shape = joint_shape(*(column.shape for column in columns))
-        columns = [jnp.broadcast_to(column, shape) for column in columns]
-        pairs = [(i, j) for i in range(len(columns)) for j in range(i + 1)]
-        terms = [columns[i] * columns[j] for i, j in pairs]
-        sums = _fused_sums(terms + columns if ones else terms)
-        entries = {(i + ones, j + ones): total for (i, j), total in zip(pairs, sums, strict=False)}
-        if ones:
-            entries |= {(i + 1, 0): total for i, total in enumerate(sums[len(pairs) :])}
-            entries[0, 0] = jnp.full_like(sums[0], shape[-1])
-        size = len(columns) + ones
-        gram = jnp.stack([entries[max(i, j), min(i, j)] for i in range(size) for j in range(size)])
-        return jnp.moveaxis(gram.reshape(size, size, *shape[:-1]), (0, 1), (-2, -1))
-
-    def _wide_gram(self, blocks: Sequence[Shifted], ones: bool) -> Array:
-        """X keeps its layout, and meets the ones and y in a thin product of their own."""
-        # XLA vectorises the subtraction only if the origin is an array of its own.
-        blocks = [(values, self.pin(shift)) for values, shift in blocks]
-        if len(blocks) != 2 or blocks[0][0].shape[:-2] != blocks[1][0].shape[:-2]:
-            return super().gram(blocks, ones)
-        values, shift = blocks[0]
-        rows = values.mT if shift is None else values.mT - shift[..., None, :]
-        wide, thin = self.pin(rows).mT, self.stack(blocks[1:], ones)
-        side, corner = self.cross(thin, wide), self.dot(thin[..., None, :], thin[..., None, :, :])
-        middle = jnp.concat(
-            [side[..., :ones, :], self.cross(wide, wide), side[..., ones:, :]], axis=-2
-        )
-        edges = jnp.concat([corner[..., :ones, :], side.mT, corner[..., ones:, :]], axis=-2)
-        return jnp.concat([edges[..., :ones], middle, edges[..., ones:]], axis=-1)
-
-    def segment_sum(self, values: Array, codes: Array, count: int) -> Array:
-        rows = jnp.moveaxis(values, -1, 0)
-        if jnp.issubdtype(values.dtype, jnp.floating):
-            rows = rows.astype(self.default_float)
-        return jnp.moveaxis(jax.ops.segment_sum(rows, codes, count), 0, -1).astype(values.dtype)
-
-    def segment_max(self, values: Array, codes: Array, count: int) -> Array:
-        return jnp.moveaxis(jax.ops.segment_max(jnp.moveaxis(values, -1, 0), codes, count), 0, -1)
-
-    def segment_member(self, codes: Array, count: int) -> Array:
-        return jnp.full(count, -1).at[codes].set(jnp.arange(codes.shape[0]), mode="drop")
-
-    # Guards for derivatives
-
-    def _guarded(self, function: Callable[..., Array], singular: Array, *rest: Array) -> Array:
-        regular = singular != 0
-        smooth = function(jnp.where(regular, singular, 1), *rest)
-        return jnp.where(regular, smooth, function(*lax.stop_gradient((singular, *rest))))
-
-    def divide(self, a: Array, b: Array) -> Array:
-        return self._guarded(lambda b, a: a / b, b, a)
-
-    def sqrt(self, values: Array) -> Array:
-        return self._guarded(jnp.sqrt, values)
-
-    def log(self, values: Array) -> Array:
-        return self._guarded(jnp.log, values)
-
-    def constant(self, values: Tree) -> Tree:
-        return lax.stop_gradient(values)
-
-    def finite(self, values: Tree) -> Tree:
-        return tree_map(lambda array: jnp.where(jnp.isfinite(array), array, 0), values)
-
-    def only(self, mask: Array, values: Array, filler: float = 0) -> Array:
-        return jnp.where(mask, values, filler)
-
-
-def _fused_sums(terms: list[Array]) -> Sequence[Array]:
-    """Sums over the last axis, in one pass over whatever the terms are computed from."""
-    *batch, n = terms[0].shape
-
-    def reduce(parts: list[Array]) -> Sequence[Array]:
-        zeros = [jnp.zeros((), part.dtype) for part in parts]
-        return lax.reduce(parts, zeros, lambda a, b: list(map(lax.add, a, b)), (parts[0].ndim - 1,))
-
-    if not isinstance(n, int) or n <= FUSED_ROWS * (1 if terms[0].dtype == np.float32 else 16):
-        return reduce(terms)
-    whole = n - n % FUSED_ROWS
-    tiles = reduce(
-        [term[..., :whole].reshape(*batch, n // FUSED_ROWS, FUSED_ROWS) for term in terms]
-    )
-    sums = jnp.sum(jnp.stack(tiles), axis=-1)
-    return list(sums if whole == n else sums + jnp.stack(reduce([t[..., whole:] for t in terms])))

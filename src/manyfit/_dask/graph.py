@@ -54,7 +54,7 @@ class _Job:
         return boxed(self.result(tree, self.labels), chunks[0].ndim - 1)
 
     def factor(self, *chunks: Array) -> Array:
-        # An axis of size 1 gives a single fit an index. Merging adds up roundings, so it is float64.
+        # One more axis gives a single fit an index. Merges add up roundings, so they are float64.
         data = with_ndim(self._arguments(chunks)[0], 0, 1)
         with thread_limit(1):
             factor = NUMPY.run(

@@ -26,6 +26,10 @@ def _read(box: Array, function: Callable[[Any], Any], rebox: bool) -> Array:
     return boxed(value, box.ndim) if rebox else np.asarray(value)
 
 
+def _item(function: Callable[[Any], Any], place: int, result: Result) -> Array:
+    return function(result)[place]
+
+
 def _joined(results: Array, axes: Sequence[int]) -> Any:
     """One tree from a grid of results, whose axes are these `axes` of the batch."""
     if not axes:
@@ -78,10 +82,8 @@ class LazyResult:
         if value is None:
             return None
         if isinstance(value, tuple):
-            picks = (operator.itemgetter(i) for i in range(len(value)))
-            return tuple(
-                self._map(lambda r, pick=pick: pick(function(r)), rows_at) for pick in picks
-            )  # type: ignore[misc]
+            ends = (functools.partial(_item, function, i) for i in range(len(value)))
+            return tuple(self._map(end, rows_at) for end in ends)
         axes = self._axes(rows_at)
         expected = tuple(sum(self._chunks[axis]) if axis == own[-1] else 1 for axis in axes)
         if value.shape[: len(axes)] != expected:

@@ -33,7 +33,9 @@ def grouped(
     nan_policy: str = "propagate",
     cov_type: CovType = "classic",
 ) -> Fit:
-    """One fit for each group of the rows of `X` (N, p) and `y` (N,). The options are those of `ols`.
+    """One fit for each group of the rows of `X` (N, p) and `y` (N,).
+
+    The options are those of `ols`.
 
     :param groups: Integer codes from 0, in any order. A negative code removes its row.
     :param num_groups: The number of fits, by default the largest code plus 1. `jit` needs it. A

@@ -38,7 +38,8 @@ class Encoder:
         for name, known in self.levels.items():
             if unseen := set(complete[name].unique()) - known:
                 raise ValueError(
-                    f"column {name!r} has levels that the fit has not seen: {sorted(map(str, unseen))}"
+                    f"column {name!r} has levels that the fit has not seen: "
+                    f"{sorted(map(str, unseen))}"
                 )
         for name in set(self.needed) - set(self.categories):
             numbers(column(frame, name))
@@ -155,7 +156,8 @@ def _variables(terms: Any, frame: Any) -> tuple[list[str], list[str]]:
     from formulaic.utils.code import sanitize_variable_names
     from formulaic.utils.variables import get_expression_variables
 
-    needed, categories = {}, {}
+    needed: dict[str, None] = {}
+    categories: dict[str, None] = {}
     known = {"np", *require("formulaic.transforms", "tables").TRANSFORMS, *dir(builtins)}
     for factor in (factor for term in terms for factor in term.factors):
         if factor.eval_method.value == "lookup":

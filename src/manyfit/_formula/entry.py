@@ -25,7 +25,7 @@ def _per_row(name: str, value: Any, data: Any) -> Argument:
     given = argument(name, value)
     if given.shape != (len(frame),):
         raise ValueError(
-            f"{name} {given.shape} must be a column's name or have one value for each of {len(frame)} rows"
+            f"{name} {given.shape} must be a column's name or have {len(frame)} values"
         )
     index = data.index if table_library(data) == "pandas" else None
     check_indexes([given._replace(name="data", row_labels=index), given])

@@ -41,7 +41,8 @@ def _positions(groups: Array, periods: Array | None, window: int | None, on: Any
         if np.any((steps == 0) & ~starts):
             repeated = periods[(steps == 0) & ~starts][0]
             raise ValueError(
-                f"column {on!r} has the period {repeated} twice in one group: pass by=, or aggregate the rows"
+                f"column {on!r} has the period {repeated} twice in one group: "
+                "pass by=, or aggregate the rows"
             )
         # No window spans a longer gap, and an expanding one does not notice any.
         steps = np.minimum(steps, window or 1)
@@ -67,7 +68,8 @@ def roll(
     np.maximum.at(lengths, owners, positions + 1)
     if lengths.sum() > max(SPARSEST * len(rows), MOST_PERIODS):
         raise ValueError(
-            f"column {on!r} spans {lengths.sum():,} periods for {len(rows):,} rows: use a coarser period"
+            f"column {on!r} spans {lengths.sum():,} periods for {len(rows):,} rows: "
+            "use a coarser period"
         )
 
     def fit_series(sources: Array) -> Fit:

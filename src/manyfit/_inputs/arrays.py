@@ -45,7 +45,7 @@ def unmasked(values: Any) -> Operand:
     """A NumPy array, whose mask if it has one becomes the operand's gaps."""
     if type(values) is np.ndarray:
         return Operand(values)
-    mask = getattr(values, "mask", None) if isinstance(values, np.ndarray) else None
+    mask = getattr(values, "mask", False) if isinstance(values, np.ndarray) else False
     return Operand(np.asarray(values), None, mask if np.ndim(mask) else None)
 
 
@@ -87,7 +87,8 @@ def check_real(name: str, dtype: DType) -> None:
     kind = _kind(dtype)
     if kind == "M":
         raise TypeError(
-            f"{name} holds dates: choose a unit, as in ({name} - {name}.min()) / np.timedelta64(1, 'D')"
+            f"{name} holds dates: choose a unit, as in "
+            f"({name} - {name}.min()) / np.timedelta64(1, 'D')"
         )
     if kind == "m":
         raise TypeError(

@@ -63,7 +63,8 @@ def check_cov_type(cov_type: Any) -> None:
     named = isinstance(cov_type, str) and cov_type in ("classic", "HC0", "HC1", "HC2", "HC3")
     if not named and not isinstance(cov_type, HAC | Cluster):
         raise ValueError(
-            f"cov_type must be 'classic', 'HC0' to 'HC3', HAC(lags) or Cluster(codes), not {cov_type!r}"
+            "cov_type must be 'classic', 'HC0' to 'HC3', HAC(lags) or Cluster(codes), "
+            f"not {cov_type!r}"
         )
 
 

@@ -77,7 +77,8 @@ def with_a_row(be: Backend, data: Data, clusters: Array | None) -> tuple[Data, A
     if data.n != 0:
         return data, clusters
     data, clusters = tree_map(lambda array: be.pad(array, 1, -2), (data, clusters))
-    return data._replace(weights=data.weights or Operand(be.xp.zeros_like(data.y[0]))), clusters
+    weights = data.weights or Operand(be.xp.zeros_like(data.operands[-1].values))
+    return data._replace(weights=weights), clusters
 
 
 def _arranged(
@@ -157,8 +158,9 @@ def prepare(
 
     n, first = places[len(designs)].rows(series[0].shape), len(designs)
     if x is not None:
-        for items in (places, operands):
-            items[first], items[first + 1] = items[first + 1], items[first]
+        # x joins the predictors, ahead of y.
+        places.insert(first, places.pop(first + 1))
+        operands.insert(first, operands.pop(first + 1))
         first += 1
     exact: tuple[bool, ...] = ()
     for operand, place in zip(operands[:first], places, strict=False):

@@ -119,7 +119,8 @@ def _suggestion(item: Argument, place: Place, y: Argument, n: int) -> str:
     if name == "X" and item.shape == y.shape:
         return ". For one predictor per fit, use line(X, y, axis=0)"
     if len(y.shape) > 1 and rows in y.shape:
-        return f". If that is the observation axis of y, name it: {call.format(f'y, axis={y.shape.index(rows)}')}"
+        meant = call.format(f"y, axis={y.shape.index(rows)}")
+        return f". If that is the observation axis of y, name it: {meant}"
     if not place.has_columns and item.shape[-2:] == (n, 1):
         return f". {name} takes no column axis here: pass {name}[..., 0], or call ols(X, y)"
     if not place.has_columns and n in item.shape:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from manyfit._backends import NUMPY
+from manyfit._extras import require
 from manyfit._inputs.arrays import Argument, array_argument, table_library, working_dtype
 from manyfit._solver.data import Operand
 
@@ -88,7 +89,7 @@ def argument(name: str, value: Any, columns: Sequence[Any] | None = None) -> Arg
     import narwhals as nw
 
     if library == "pyarrow" and not hasattr(value, "schema") and not hasattr(value, "chunks"):
-        value = nw.get_native_namespace(nw.from_dict({}, backend=library)).chunked_array([value])
+        value = require(library, "tables").chunked_array([value])
     table = nw.from_native(value, allow_series=True, pass_through=True)
     if table is value:
         return array_argument(name, value)

@@ -126,7 +126,7 @@ class Reading(NamedTuple):
     size: float = 8
 
 
-def read(be: Backend, plan: tuple[Reading, int], *trees: Any) -> Tree:
+def read(be: Backend, plan: tuple[Reading, int], *trees: Any) -> Any:
     (function, options, size), ndim = plan
     if not ndim:
         return function(be, *trees, *options)

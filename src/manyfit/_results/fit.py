@@ -167,8 +167,8 @@ class Fit(Result):
         matrix, target = argument("L", L), argument("value", value)
         if len(matrix.shape) not in (1, 2) or matrix.shape[-1] != self._k or 0 in matrix.shape:
             raise ValueError(
-                f"L {matrix.shape} must be ({self._k},) or (q, {self._k}), with one column for each "
-                f"of {self.names}"
+                f"L {matrix.shape} must be ({self._k},) or (q, {self._k}), with one column for "
+                f"each of {self.names}"
             )
         joint = len(matrix.shape) == 2
         if joint and isinstance(matrix.values, np.ndarray):

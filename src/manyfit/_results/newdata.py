@@ -39,7 +39,8 @@ def series_place(series: Argument, ndim: int, axis: int) -> Place:
     axis = from_end(axis, max(rank, ndim + 1), "the result")
     if axis != -1 and rank <= ndim:
         raise ValueError(
-            f"{series.name} {series.shape} must be 1-D or have {ndim + 1} axes when axis is not the last"
+            f"{series.name} {series.shape} must be 1-D or have {ndim + 1} axes "
+            f"when axis is not the last"
         )
     return Place(axis)
 
@@ -94,5 +95,5 @@ def _arranged(be: Backend, plan: Any, tree: Any, operands: Any, tail: Array | No
         for operand, place in zip(operands, places, strict=True)
     )
     more = () if tail is None else (with_ndim(tail, 0, ndim), weights[0] if weights else None)
-    values = be.run(read, (reading, ndim), ndim, with_ndim(tree, have, ndim), (x,), *more)
+    values: Any = be.run(read, (reading, ndim), ndim, with_ndim(tree, have, ndim), (x,), *more)
     return tree_map(lambda a: a[..., 0] if axis is None else be.xp.moveaxis(a, -1, axis), values)

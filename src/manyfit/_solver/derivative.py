@@ -55,7 +55,9 @@ def row_changes(piece: Piece, tangents: Data) -> Changes:
         return piece.masked(be.cast(operand.values.mT, model.dtype))
 
     weights = column(tangents.weights)
-    logs = None if weights is None else weights / xp.where(piece.weights > 0, piece.weights, 1.0)
+    logs = (
+        None if weights is None else weights / xp.where(piece.row_weights() > 0, piece.weights, 1.0)
+    )
     return Changes(x, column(tangents.y), weights, logs)
 
 

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from manyfit._backends import Backend
-from manyfit._backends.base import Combine, Index, Shifted
+from manyfit._backends.arrays import Index
+from manyfit._backends.base import Combine
+from manyfit._backends.products import Shifted
 from manyfit._solver.data import Data, Model
 from manyfit._solver.derivative import basis_moments, solution_tangent
 from manyfit._solver.factor import pair_products, symmetric
@@ -20,8 +22,8 @@ from manyfit._tree import Array, Tree, tree_map
 
 class Grouping(NamedTuple):
     model: Model
-    count: int
-    #: Whether all codes are known to lie from 0 to count - 1.
+    groups: int
+    #: Whether all codes are known to lie from 0 to groups - 1.
     tidy: bool
 
 
@@ -31,7 +33,7 @@ class GroupPiece(Piece):
     def __init__(
         self, be: Backend, grouping: Grouping, data: Data, codes: Array, clean: bool = False
     ) -> None:
-        xp, self._groups = be.xp, grouping.count
+        xp, self._groups = be.xp, grouping.groups
         #: Rows outside all groups are summed into one more segment, which is dropped.
         self.codes = self._sources = be.cast(codes, be.default_int)
         inside = None

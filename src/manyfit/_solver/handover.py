@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from manyfit._backends import Backend
-from manyfit._backends.base import Index
+from manyfit._backends.arrays import Index
 from manyfit._solver.careful import careful_pass
 from manyfit._solver.data import Model
 from manyfit._solver.fast import flag

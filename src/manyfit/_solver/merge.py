@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from manyfit._backends import Backend
-from manyfit._backends.base import Index
+from manyfit._backends.arrays import Index
 from manyfit._solver.data import Data, Model, Operand
 from manyfit._solver.dense import dense_moments
 from manyfit._solver.factor import factorise, triangularise
@@ -58,7 +58,7 @@ def quick_factor(be: Backend, model: Model, data: Data) -> Factor:
 
 def origin_difference(be: Backend, first: Origins, second: Origins) -> Array:
     """(..., p + 1), for the columns of X and then y."""
-    assert first.y is not None
+    assert first.x is not None and first.y is not None
     return be.join([first.x - second.x, (first.y - second.y)[..., None]])
 
 

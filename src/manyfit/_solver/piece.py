@@ -8,7 +8,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from manyfit._backends import Backend
-from manyfit._backends.base import Combine, Shifted
+from manyfit._backends.base import Combine
+from manyfit._backends.products import Shifted
 from manyfit._solver.data import Data, Model, Operand, design_batch
 from manyfit._solver.solution import Design, Response, shifted_params
 from manyfit._tree import Array, Tree, joint_shape

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from manyfit._backends import Backend
-from manyfit._backends.base import LONGEST_SUM, Combine, Index
+from manyfit._backends.arrays import Index
+from manyfit._backends.base import Combine
 from manyfit._backends.blocks import Load
+from manyfit._backends.products import LONGEST_SUM
 from manyfit._solver.data import Data, Model
 from manyfit._solver.piece import Piece
 from manyfit._tree import Tree, tree_map

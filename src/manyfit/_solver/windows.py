@@ -9,7 +9,7 @@ window is as long as a chunk and has no core. A long window's core is a merged f
 from typing import Any, NamedTuple
 
 from manyfit._backends import Backend
-from manyfit._backends.base import Index
+from manyfit._backends.arrays import Index
 from manyfit._solver.data import Data, Model
 from manyfit._solver.derivative import BasisMoments, moments_in_basis, row_changes, solution_tangent
 from manyfit._solver.factor import pair_products, symmetric

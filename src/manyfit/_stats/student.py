@@ -26,7 +26,8 @@ def _expansion(terms: int) -> tuple[list[float], list[float]]:
     sinh = [Fraction(1, 4**j * math.factorial(2 * j + 1)) for j in range(terms)]
     root = [Fraction(1)]
     for j in range(1, terms):
-        root.append(sum((Fraction(i, 2) - j) * sinh[i] * root[j - i] for i in range(1, j + 1)) / j)
+        earlier = sum((Fraction(i, 2) - j) * sinh[i] * root[j - i] for i in range(1, j + 1))
+        root.append(Fraction(earlier) / j)
     moments = [math.gamma(2 * j + 0.5) / math.sqrt(math.pi) for j in range(terms)]
     return [float(c) for c in root], [float(c) * m for c, m in zip(root, moments, strict=True)]
 
