@@ -49,7 +49,10 @@ def jax(session):
     """JAX on the CPU: eager and jitted, with and without x64."""
     session.install("-e", ".[test,jax]", "array-api-strict")
     session.env["JAX_PLATFORMS"] = "cpu"
-    pytest(session, "jax,jax-jit,jax32,jax32-jit")
+    pytest(session, "jax-jit,jax32,jax32-jit")
+    # Those cover the optimised arithmetic. The rest compiles much faster without.
+    session.env["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+    pytest(session, "jax")
 
 
 @nox.session(python="3.11")
@@ -57,7 +60,7 @@ def oldest(session):
     """The oldest Python, with the NumPy and JAX that it gets."""
     session.install("-e", ".[test,jax]")
     pytest(session, "numpy")
-    pytest(session, "jax-jit", "-k", "f64 and (exact_arithmetic or test_groups)")
+    pytest(session, "jax-jit", "-k", "exact_arithmetic and f64")
 
 
 def cuda_version(session):

@@ -29,15 +29,15 @@ BACKENDS = (
 def pytest_addoption(parser):
     parser.addoption("--backend", default="numpy", help=f"a comma-separated list from {BACKENDS}")
     parser.addoption(
-        "--thorough", action="store_true", help="also run the `slow` tests on JAX's CPU"
+        "--thorough", action="store_true", help="run every test on every back end given"
     )
     parser.addoption("--share", default="0/1", help="i/n runs every n-th test, from the i-th")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "jax: needs JAX itself, and runs with a JAX back end")
-    config.addinivalue_line("markers", "core: also runs on the variants that repeat a back end")
-    config.addinivalue_line("markers", "slow: compiles many shapes, so JAX's CPU needs --thorough")
+    config.addinivalue_line("markers", "core: also runs on JAX without x64")
+    config.addinivalue_line("markers", "everywhere: runs on every variant of JAX")
     # CuPy shares the card.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
@@ -51,11 +51,20 @@ def chosen(config):
 
 def pytest_generate_tests(metafunc):
     if "xp" in metafunc.fixturenames:
-        names = chosen(metafunc.config)
-        if not metafunc.definition.get_closest_marker("core"):
-            # Compiling every test four times would add nothing but time.
-            names = [name for name in names if "32" not in name and not name.endswith("-jit")]
-        metafunc.parametrize("xp", names, indirect=True)
+        metafunc.parametrize("xp", chosen(metafunc.config), indirect=True)
+
+
+def runs_on(item, name):
+    """Compiling takes nearly all of JAX's time, so its variants share the tests between them."""
+    dtype, core = item.callspec.params.get("dtype"), item.get_closest_marker("core")
+    everywhere = item.get_closest_marker("everywhere")
+    if "32" in name and (dtype is np.float64 or not (core or (everywhere and dtype))):
+        return False
+    if not name.startswith("jax") or everywhere or item.config.getoption("thorough"):
+        return True
+    if core and dtype is not np.float64:
+        return name in ("jax32-jit", "jax32-gpu")
+    return name in ("jax", "jax-gpu")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -63,11 +72,7 @@ def pytest_collection_modifyitems(config, items):
 
     def wanted(item):
         if "xp" in item.fixturenames:
-            name = item.callspec.params["xp"]
-            return isinstance(name, str) and (
-                not (name.startswith("jax") and item.get_closest_marker("slow"))
-                or config.getoption("thorough")
-            )
+            return runs_on(item, item.callspec.params["xp"])
         if item.get_closest_marker("jax"):
             return "jax" in names or "jax-gpu" in names
         return "numpy" in names
@@ -83,7 +88,6 @@ class Arrays:
 
     def __init__(self, name, convert, jit=None):
         self.name, self.array, self._jit = name, convert, jit
-        self.has_float64 = "32" not in name
 
     def call(self, function, *args, **options):
         def is_data(value):
@@ -136,9 +140,7 @@ def xp(request):
 
 
 @pytest.fixture(params=[np.float64, np.float32], ids=["f64", "f32"])
-def dtype(request, xp):
-    if request.param is np.float64 and not xp.has_float64:
-        pytest.skip("no float64 without x64")
+def dtype(request):
     return request.param
 
 

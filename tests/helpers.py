@@ -60,31 +60,33 @@ def realistic(rng, batch, n, p, dtype=np.float64):
     return X.astype(dtype), y.astype(dtype)
 
 
+def as_integers(rows):
+    """Numbers over their common denominator, and that."""
+    ratios = [[value.as_integer_ratio() for value in row] for row in rows]
+    common = max(below for row in ratios for _, below in row)
+    return np.array([[a * (common // b) for a, b in row] for row in ratios], object), common
+
+
 def exact(X, y, weights=None, intercept=True):
-    """Least squares in rational arithmetic, on the values as they are stored."""
-    rows = np.asarray(X).reshape(len(y), -1).tolist()
-    rows = [
-        [*[1] * intercept, *row, value]
-        for row, value in zip(rows, np.asarray(y).tolist(), strict=True)
-    ]
-    rows = np.array([[Fraction(value) for value in row] for row in rows])
-    w = np.array(
-        [Fraction(v) for v in ([1] * len(y) if weights is None else np.asarray(weights).tolist())]
-    )
-    gram, k = rows.T @ (rows * w[:, None]), rows.shape[1] - 1
-    tss = gram[k, k] - (gram[0, k] ** 2 / gram[0, 0] if intercept else 0)
-    work = np.concatenate([gram, np.eye(k + 1, dtype=int).astype(object)], axis=1)
+    """Least squares in exact arithmetic, on the values as they are stored."""
+    pairs = zip(np.asarray(X).reshape(len(y), -1).tolist(), np.asarray(y).tolist(), strict=True)
+    rows, unit = as_integers([[*[1] * intercept, *row, value] for row, value in pairs])
+    w, w_unit = as_integers([[1] * len(y) if weights is None else np.asarray(weights).tolist()])
+    gram, k = (rows.T * w) @ rows, rows.shape[1] - 1
+    tss = gram[k, k] - (Fraction(gram[0, k] ** 2, gram[0, 0]) if intercept else 0)
+    # Bareiss's elimination, whose divisions leave no remainder.
+    work, determinant = np.hstack([gram, np.eye(k + 1, dtype=int).astype(object)]), 1
     for j in range(k):
-        work[j] = work[j] / work[j, j]
-        for i in set(range(k + 1)) - {j}:
-            work[i] = work[i] - work[i, j] * work[j]
-    rss, df = work[k, k], np.count_nonzero(w) - k
+        row = work[j].copy()
+        work = (work * row[j] - work[:, j, None] * row) // determinant
+        work[j], determinant = row, row[j]
+    rss, df = work[k, k], int(np.count_nonzero(w)) - k
     return SimpleNamespace(
-        params=work[:k, k].astype(float),
-        stderr=np.array([math.sqrt(work[j, k + 1 + j] * rss / df) for j in range(k)]),
-        rss=float(rss),
-        rse=math.sqrt(rss / df),
-        r2=float(1 - rss / tss),
+        params=(work[:k, k] / determinant).astype(float),
+        stderr=np.sqrt([work[j, k + 1 + j] * rss / (determinant**2 * df) for j in range(k)]),
+        rss=rss / (determinant * unit**2 * w_unit),
+        rse=math.sqrt(rss / (determinant * unit**2 * w_unit * df)),
+        r2=float(1 - Fraction(rss, determinant) / tss),
     )
 
 

@@ -10,7 +10,7 @@ import manyfit as mf
 from manyfit import Status
 
 
-@pytest.mark.core
+@pytest.mark.everywhere
 @pytest.mark.parametrize(("batch", "n", "p"), [((3000,), 11, 1), ((2, 300), 40, 3), ((40,), 50, 9)])
 def test_agrees_with_exact_arithmetic_and_with_numpy(xp, dtype, rng, batch, n, p):
     X, y = realistic(rng, batch, n, p, dtype)

@@ -64,6 +64,7 @@ def test_advertising_gives_the_textbook_numbers(xp):
     assert (host(media.r2).round(3), host(media.f).round()) == (0.897, 570)
 
 
+@pytest.mark.everywhere
 @pytest.mark.parametrize("path", reference_files("nist"))
 def test_nist_in_any_row_order(xp, path, rng):
     case = load(path)

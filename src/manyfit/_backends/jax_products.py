@@ -71,6 +71,8 @@ class JaxProducts(JaxArrays):
             return self._wide_gram(blocks, ones)
         parts = [self.stack([block], False) for block in blocks]
         columns = [part[..., i, :] for part in parts for i in range(part.shape[-2])]
+        if not columns:
+            return super().gram(blocks, ones)
         shape = joint_shape(*(column.shape for column in columns))
         columns = [jnp.broadcast_to(column, shape) for column in columns]
         pairs = [(i, j) for i in range(len(columns)) for j in range(i + 1)]
