@@ -25,9 +25,9 @@ def test_agrees_with_exact_arithmetic_and_with_numpy(xp, dtype, rng, batch, n, p
     same_fit(fit, on_numpy, tolerance(dtype), ("stderr", "rss", "tss", "rank", "vif", "aic"))
 
 
-@pytest.mark.parametrize("p", [0, 21, 70])
+@pytest.mark.parametrize("p", [0, 21, 70, 180])
 def test_any_number_of_columns(xp, rng, p):
-    X, y = realistic(rng, (3,), 150, p)
+    X, y = realistic(rng, (3,), 250, p)
     if p:
         X[1, :, -2] = X[1, :, 0] - X[1, :, 3]
         X[2, :, 5] = X[2, :, 4] + 1e-6 * X[2, :, 5]
@@ -35,8 +35,8 @@ def test_any_number_of_columns(xp, rng, p):
     for i in range(3):
         live = ~host(fit.aliased)[i]
         assert (~live).nonzero()[0].tolist() == ([p - 1] if p and i == 1 else [])
-        q, r = np.linalg.qr(np.column_stack([np.ones(150), X[i]])[:, live])
-        rse = np.linalg.norm(y[i] - q @ (q.T @ y[i])) / np.sqrt(150 - live.sum())
+        q, r = np.linalg.qr(np.column_stack([np.ones(250), X[i]])[:, live])
+        rse = np.linalg.norm(y[i] - q @ (q.T @ y[i])) / np.sqrt(250 - live.sum())
         close(host(fit.params)[i, live], np.linalg.solve(r, q.T @ y[i]), 1e-5)
         close(host(fit.stderr)[i, live], rse * np.linalg.norm(np.linalg.inv(r), axis=1), 1e-7)
 
@@ -163,6 +163,7 @@ def test_no_fits_or_no_rows(xp, x_shape, y_shape):
     close(fit.pvalue, np.full((y_shape[0], 3), np.nan))
     assert host(fit.status).tolist() == [Status.TOO_FEW_ROWS] * y_shape[0]
     assert not host(fit.nobs).any()
+    assert mf.diagnose(np.ones(x_shape), np.ones(y_shape)).cooks.shape == y_shape
 
 
 def test_more_columns_than_rows(xp, rng):

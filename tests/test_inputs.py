@@ -93,6 +93,7 @@ def test_memory_mapped_data_is_read_in_blocks(tmp_path, rng, shape):
         (lambda a: mf.rolling(a(9), a(9), 3, 4), "min_obs"),
         (lambda a: mf.grouped(a(9), a(2, 9), [0] * 9), r"y \(N,\)"),
         (lambda a: mf.ridge(a(9), a(2, 9), [1, 2, 3]), "alpha"),
+        (lambda a: mf.ols(a(9, 6000), a(9)), "limit is 5,000"),
         (lambda a: mf.HAC(-1), "lags"),
     ],
 )

@@ -130,6 +130,7 @@ def test_odd_names_large_integers_and_empty_tables(table):
     fit = mf.formula("`prix €` ~ `âge total`", data, by="term")
     assert fit.names == ("Intercept", "âge total") and values(fit.to_frame(), "term_key") == [1, 1]
     close(mf.formula("`prix €` ~ I(2 * `âge total`)", data).params, [0.5, 0.65])
+    close(mf.formula("`prix €` ~ Q('âge total')", data).params, [0.5, 1.3])
     close(mf.formula("`prix €` ~ ns", data).params[1], 1.3)
     empty = nw.from_native(data).head(0).to_native()
     assert mf.formula("`prix €` ~ ns", empty).status == Status.TOO_FEW_ROWS

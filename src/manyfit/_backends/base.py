@@ -48,13 +48,13 @@ class Backend(Products):
         *trees: Any,
         tangent: Callable[..., Tree] | None = None,
     ) -> Tree:
-        """`run` for a kernel that cuts its work into blocks or branches on values.
+        """Within `run`, call a kernel that cuts its work into blocks or branches on values.
 
         `ndim` is None for a kernel that cannot take more batch axes. Its derivative is
         `tangent(backend, options, result, trees, their tangents)`, or else that of the kernel
         run as one block.
         """
-        return self.run(kernel, options, ndim, *trees)
+        return kernel(self, options, *trees)
 
     def map_statistic(
         self, kernel: Callable[..., Tree], trees: Any, ndim: int, size: float

@@ -152,11 +152,14 @@ class JaxBackend(JaxProducts):
         counts = lax.population_count(words).astype(self.default_int)
         total = jnp.sum(counts)
 
-        def count_up(seen: Array, count: Array) -> tuple[Array, Array]:
-            return seen + count, seen + count
+        def add_previous(i: Array, sums: Array) -> Array:
+            return self.put(sums, i + 1, self.window(sums, i, 2, 0).sum())
 
-        # On a CPU, `cumsum` is slower than this loop, and far slower to compile.
-        ends = lax.scan(count_up, total * 0, counts)[1] if self.on_cpu else jnp.cumsum(counts)
+        if self.on_cpu and 1 < len(counts) < 8192:
+            # This compiles faster than `cumsum`, and does not run at all for a clean batch.
+            ends = self.loop(jnp.where(total > 0, len(counts) - 1, 0), add_previous, counts)
+        else:
+            ends = jnp.cumsum(counts)
 
         def run(i: Array) -> tuple[Array, Array]:
             rank = i * size + jnp.arange(size)

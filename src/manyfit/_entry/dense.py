@@ -135,6 +135,5 @@ def diagnose(
         weights=weights, intercept=intercept, nan_policy=nan_policy, cov_type=cov_type, axis=axis,
     )  # fmt: skip
     labels = labels_of(problem)._replace(axis=problem.model.axis)
-    return execute(
-        problem, influence.diagnose, (problem.model, problem.covariance), Diagnostics, labels
-    )
+    kernel = influence.diagnose if problem.n else influence.diagnose_no_rows
+    return execute(problem, kernel, (problem.model, problem.covariance), Diagnostics, labels)

@@ -39,18 +39,18 @@ def ridge(
     penalty = argument("alpha", alpha)
     if is_lazy(penalty.values) or penalty.operand.missing is not None:
         raise TypeError("alpha must be a number or an array in memory, without gaps")
+    # Without a penalty, only the columns' side can say which of them are aliased.
+    unpenalised = isinstance(penalty.values, np.ndarray) and not penalty.values.all()
     problem = prepare(
         [argument("X", X)], None, y,
         weights=weights, intercept=intercept, nan_policy=nan_policy, axis=axis,
-        others=[penalty.values],
+        others=[penalty.values], either_side=not unpenalised,
     )  # fmt: skip
     model, batches = problem.model, problem.batches
     check_broadcast([f"alpha {penalty.shape}", "the data"], [penalty.shape, *batches])
     problem = problem._replace(
         layout=problem.layout._replace(ndim=max(map(len, [penalty.shape, *batches])))
     )
-    # Without a penalty, only the columns' side can say which of them are aliased.
-    unpenalised = isinstance(penalty.values, np.ndarray) and not penalty.values.all()
     wide = len(model.exact) > problem.n and not unpenalised
     alpha = on_backend(problem.be, penalty.operand, model.dtype).values
     return execute(problem, _ridge, (model, wide), RidgeFit, labels_of(problem), alpha)

@@ -2,6 +2,7 @@
 
 import builtins
 import dataclasses
+import re
 import warnings
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -163,6 +164,7 @@ def _variables(terms: Any, frame: Any) -> tuple[list[str], list[str]]:
         if factor.eval_method.value == "lookup":
             needed[factor.expr] = None
         elif factor.eval_method.value == "python":
+            needed |= dict.fromkeys(re.findall(r"\bQ\(['\"](.*?)['\"]\)", factor.expr))
             aliases: dict[str, str] = {}
             code = sanitize_variable_names(factor.expr, {}, aliases)
             for variable in get_expression_variables(code, {}, aliases):

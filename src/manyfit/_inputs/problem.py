@@ -24,6 +24,9 @@ from manyfit._solver.data import Data, Model, Operand
 from manyfit._solver.robust import Covariance
 from manyfit._tree import Array, Shape, Tree, tree_map
 
+# A fit takes some ten k x k matrices, and k³ steps.
+MOST_COLUMNS = 5000
+
 
 class Layout(NamedTuple):
     """Where the rows of the x operands, y, the weights and the clusters are."""
@@ -124,8 +127,13 @@ def prepare(
     cov_type: CovType = "classic",
     axis: int = -1,
     others: Sequence[Any] = (),
+    either_side: bool = False,
 ) -> Problem:
-    """The predictors are the `designs` (..., n, p) and then `x`, which has no column axis."""
+    """The predictors are the `designs` (..., n, p) and then `x`, which has no column axis.
+
+    `others` are further arrays that decide the back end. With `either_side`, the solver can work
+    on the rows if they are fewer than the columns.
+    """
     intercept, omit = boolean("intercept", intercept), omits(nan_policy)
     check_cov_type(cov_type)
     series = [argument("y", y)]
@@ -169,6 +177,11 @@ def prepare(
         )
     if not exact and not intercept:
         raise ValueError("X has no columns and intercept is False, so there is nothing to fit")
+    if len(exact) > MOST_COLUMNS and not (either_side and n <= MOST_COLUMNS):
+        raise ValueError(
+            f"X has {len(exact):,} columns, and the limit is {MOST_COLUMNS:,}. If the predictors "
+            "are in its rows, transpose it. For more columns than rows, use ridge with alpha > 0"
+        )
     return Problem(
         be,
         Data(tuple(operands[:first]), *operands[first:]),

@@ -7,6 +7,8 @@ from manyfit._tree import Array
 
 # Wider matrices are worked on in panels, so that most of the work is in matrix products.
 WIDEST_PANEL = 20
+# Each panel costs a pass over the matrix, so very wide ones have panels within panels.
+MOST_PANELS = 8
 
 
 def factorise(be: Backend, gram: Array, floor: Array | None = None) -> tuple[Array, Array | None]:
@@ -64,7 +66,7 @@ def _by_columns(be: Backend, gram: Array, floor: Array | None) -> tuple[Array, A
 def _by_panels(be: Backend, gram: Array, floor: Array | None) -> tuple[Array, Array | None]:
     """The same elimination, with a panel of columns for each pivot."""
     xp, k, batch = be.xp, gram.shape[-1], gram.shape[:-2]
-    panels = -(-k // WIDEST_PANEL)
+    panels = min(-(-k // WIDEST_PANEL), MOST_PANELS)
     width = -(-k // panels)
     size, dtype = panels * width, gram.dtype
     eye, places = be.eye(size, dtype), be.arange(size)
@@ -85,7 +87,7 @@ def _by_panels(be: Backend, gram: Array, floor: Array | None) -> tuple[Array, Ar
         least = None
         if floor is not None:
             least = be.matvec(xp.where(later[:, None], 0.0, columns * columns).mT, floor)
-        inner, inner_live = _by_columns(be, be.window(rows, start, width, -1), least)
+        inner, inner_live = factorise(be, be.window(rows, start, width, -1), least)
         inner = be.copy(inner)
         columns, ratio = be.matmul(columns, inner), xp.where(later, be.matmul(inner.mT, rows), 0.0)
         if inner_live is not None:

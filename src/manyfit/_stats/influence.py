@@ -49,6 +49,15 @@ def diagnose(
     return Diagnosis(solution, be.run_blocked(_influence, options[0], data.ndim, data, plain))
 
 
+def diagnose_no_rows(
+    be: Backend, options: tuple[Model, Covariance | None], data: Data, clusters: Array | None
+) -> Diagnosis:
+    """The solver is given one removed row in place of none, which users must not see."""
+    solution, influence = diagnose(be, options, data, clusters)
+    per_row = (values[..., :0] for values in influence[:4])
+    return Diagnosis(solution, Influence(*per_row, *influence[4:]))
+
+
 def _influence(be: Backend, model: Model, data: Data, solution: Solution) -> Influence:
     loads = [*row_loads(data, data.n), (solution.response.status.shape, data.n * 2)]
     loads.append((solution.design.aliased.shape[:-1], data.n * model.k))
