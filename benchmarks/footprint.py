@@ -1,5 +1,6 @@
 """Working memory, and the time to import."""
 
+import compileall
 import subprocess
 import sys
 import tracemalloc
@@ -67,6 +68,8 @@ def import_time(run):
         "import numpy, array_api_compat, time; start = time.perf_counter(); "
         "import manyfit; print(time.perf_counter() - start)"
     )
+    # An installed package has its bytecode ready.
+    compileall.compile_dir(mf.__path__[0], quiet=1)
     best = min(float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(7))
     yield f"### Import\n\n`import manyfit` takes {best * 1e3:.0f} ms after NumPy and"
     yield "array-api-compat. The target is 50.\n"

@@ -10,6 +10,11 @@ from manyfit._tree import Shape
 Load: TypeAlias = tuple[Shape, float]
 
 
+def footprint(loads: Sequence[Load], block: Shape | None = None) -> float:
+    """The number of elements that the loads take for one block, or for the whole batch."""
+    return sum(size * math.prod(map(min, shape, block or shape)) for shape, size in loads)
+
+
 def block_shape(batch: Shape, loads: Sequence[Load], budget: float) -> Shape:
     """Halve batch axes until a block's loads come to at most `budget` elements.
 
@@ -17,12 +22,8 @@ def block_shape(batch: Shape, loads: Sequence[Load], budget: float) -> Shape:
     which something is shared keeps two entries, so that a result of size 1 there is known to be
     shared too.
     """
-
-    def footprint(block: Sequence[int]) -> float:
-        return sum(size * math.prod(map(min, shape, block)) for shape, size in loads)
-
     block = batch
-    while footprint(block) > budget:
+    while footprint(loads, block) > budget:
         halved = [
             (*block[:axis], (size + 1) // 2, *block[axis + 1 :])
             for axis, size in enumerate(block)
@@ -30,12 +31,12 @@ def block_shape(batch: Shape, loads: Sequence[Load], budget: float) -> Shape:
         ]
         if not halved:
             break
-        least = min(map(footprint, halved))
+        least = min(footprint(loads, shape) for shape in halved)
         # What is shared may exceed the budget alone. Smaller blocks would only repeat its work.
-        if least > 0.9 * footprint(block):
+        if least > 0.9 * footprint(loads, block):
             break
         # Among near equals the outermost axis wins, which keeps blocks contiguous.
-        block = next(shape for shape in halved if footprint(shape) <= 1.35 * least)
+        block = next(shape for shape in halved if footprint(loads, shape) <= 1.35 * least)
     return block
 
 

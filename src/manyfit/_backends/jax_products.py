@@ -66,6 +66,20 @@ class JaxProducts(JaxArrays):
         # The default would be TF32 on a GPU.
         return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
+    def _fuses(self, a: Array, b: Array) -> bool:
+        """Without blocks, a product with one column should fuse rather than store its operand."""
+        return not self.blocked and a.shape[:-2] == b.shape[:-2]
+
+    def cross(self, a: Array, b: Array) -> Array:
+        if b.shape[-2] == 1 and self._fuses(a, b):
+            return self.dot(a, b)[..., None]
+        return super().cross(a, b)
+
+    def combine(self, matrix: Array, columns: Array) -> Array:
+        if matrix.shape[-1] == 1 and self._fuses(matrix, columns):
+            return self.dot(matrix.mT, columns.mT)[..., None, :]
+        return super().combine(matrix, columns)
+
     def gram(self, blocks: Sequence[Shifted], ones: bool) -> Array:
         if sum(values.shape[-2] for values, _ in blocks) > FEW_COLUMNS:
             return self._wide_gram(blocks, ones)

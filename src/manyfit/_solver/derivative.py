@@ -15,7 +15,7 @@ from manyfit._tree import Array
 
 
 class Changes(NamedTuple):
-    """Tangents of the columns (..., k, n), y and the weights. None stands for zero."""
+    """Tangents of X (..., p, n), y and the weights. None stands for zero."""
 
     x: Array | None
     y: Array | None
@@ -46,8 +46,7 @@ def row_changes(piece: Piece, tangents: Data) -> Changes:
             (xp.zeros_like(high) if operand.values is None else operand.values.mT, None)
             for operand, high in zip(tangents.x, piece.x_values(), strict=True)
         ]
-        x = be.stack([(be.cast(values, model.dtype), None) for values, _ in blocks], False)
-        x = piece.masked(be.pad(x, int(model.intercept), -2, before=True))
+        x = piece.masked(be.stack([(be.cast(v, model.dtype), None) for v, _ in blocks], False))
 
     def column(operand: Operand | None) -> Array | None:
         if operand is None or operand.values is None:
@@ -64,12 +63,13 @@ def row_changes(piece: Piece, tangents: Data) -> Changes:
 def basis_moments(piece: Piece, tangents: Data, solution: Solution) -> BasisMoments:
     be, (design, response) = piece.be, solution[:2]
     change = row_changes(piece, tangents)
-    basis, x = design.live_basis(be), piece.x(design.origin)
+    basis, x = design.live_basis(be), piece.predictors(design.origin)
+    first = int(solution.intercept)
     residuals = piece.residuals(x, design, response)
 
     moved = None
     if change.x is not None:
-        moved = piece.combine(-response.params[..., None], change.x)
+        moved = piece.combine(-response.params[..., first:, None], change.x)
     moved = _total(moved, change.y)
     if moved is not None:
         moved = piece.weighted(moved) / piece.spread(response.unit[..., None])
@@ -78,16 +78,19 @@ def basis_moments(piece: Piece, tangents: Data, solution: Solution) -> BasisMome
     if moved is None and reweighted is None:
         return BasisMoments(None, None, None, None)
 
-    xr = piece.cross(x, _total(moved, reweighted))[..., 0]
+    pull = _total(moved, reweighted)
+    xr = piece.cross(x, pull)[..., 0]
     if change.x is not None:
         xr = xr + piece.cross(change.x, piece.weighted(residuals))[..., 0]
+    if first:
+        xr = be.join([piece.sum(pull), xr])
     rr = piece.dot(_total(moved, moved, reweighted), residuals)
 
     zz = None
     if change.x is not None or change.weights is not None:
-        z = piece.combine(basis, x)
+        z, rows = piece.combine(basis, piece.x(design.origin)), basis[..., first:, :]
         half = _total(
-            None if change.x is None else piece.weighted(piece.combine(basis, change.x)),
+            None if change.x is None else piece.weighted(piece.combine(rows, change.x)),
             None if change.weights is None else z * change.weights / 2,
         )
         zz = piece.cross(z, half)

@@ -1,5 +1,6 @@
 """Small triangular algebra that runs across the batch and cannot raise."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from manyfit._backends import Backend
@@ -139,9 +140,9 @@ def triangularise(be: Backend, columns: Array) -> Array:
     return be.loop(m, project, start)[1] * scale[..., None, :]
 
 
-def pair_products(columns: Array) -> list[Array]:
+def pair_products(columns: Array) -> Iterator[Array]:
     """For each of the columns (..., m, n), its products with itself and the later ones."""
-    return [columns[..., i : i + 1, :] * columns[..., i:, :] for i in range(columns.shape[-2])]
+    return (columns[..., i : i + 1, :] * columns[..., i:, :] for i in range(columns.shape[-2]))
 
 
 def symmetric(be: Backend, packed: Array, m: int) -> Array:

@@ -70,13 +70,13 @@ class GroupPiece(Piece):
 
     def cross(self, a: Array, b: Array) -> Array:
         xp = self.be.xp
-        if a.shape[0] > b.shape[0]:
+        if a.shape[0] > b.shape[0] > 0 or not a.shape[0]:
             return self.cross(b, a).mT
         return xp.moveaxis(xp.stack([self._sums(a[i, :] * b) for i in range(a.shape[0])]), -1, 0)
 
     def combine(self, matrix: Array, columns: Array) -> Array:
         terms = [self.spread(matrix[:, i, :]) * columns[i, :] for i in range(columns.shape[0])]
-        return sum(terms[1:], terms[0])
+        return sum(terms[1:], terms[0]) if terms else 0.0
 
     def earlier(self, values: Array, most: int) -> Callable[[Any], Array]:
         """As for dense rows, if each group's rows lie together."""
@@ -124,7 +124,7 @@ class GroupRows:
         self.two_part = data.has_low_parts(be, model.dtype)
         # Each piece costs as much as its sums, so it has more rows than there are groups.
         if index is None:
-            most = max(SHORTEST_PIECE, be.budget(model.dtype) / (model.k + 1), 2 * count)
+            most = max(SHORTEST_PIECE, be.budget(model.dtype) / (model.k + 1), count)
             self.length = piece_length(data.n, most)
             return
         slots = index[0].shape[0]

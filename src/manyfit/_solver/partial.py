@@ -7,6 +7,7 @@ are then one matrix product, whatever the number of covariates.
 import math
 
 from manyfit._backends import Backend
+from manyfit._backends.blocks import footprint
 from manyfit._solver.data import Data, Model, Operand, has_gaps
 from manyfit._solver.dense import solve
 from manyfit._solver.fast import origin_squares
@@ -19,7 +20,7 @@ from manyfit._status import CONSTANT_Y, VOID
 from manyfit._tree import Array, batch_shape
 
 # Remainders are kept for this many blocks of rows, so that few are computed more than once.
-BLOCKS_PER_PROJECTION = 16
+BLOCKS_PER_PROJECTION = 4
 
 
 def _absorbed(be: Backend, solution: Solution, k: int) -> Absorbed:
@@ -58,6 +59,9 @@ def _fit(
     model, covariance = options
     if covariance is None and not has_gaps(model, data) and model.k > 1:
         loads = [(shape, size / BLOCKS_PER_PROJECTION) for shape, size in row_loads(data, data.n)]
+        if not be.is_unbounded and footprint(loads) > be.budget(model.dtype):
+            # Each block's results are then held apart from the whole, so they count too.
+            loads.append((data.batch, 3 / BLOCKS_PER_PROJECTION))
         return be.map_blocks(
             lambda block: _projected(be, model, block), (data,), loads, model.dtype
         )

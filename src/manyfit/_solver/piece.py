@@ -209,12 +209,21 @@ class Piece:
         """[1, X - origin], with zeros on removed rows."""
         return self.masked(self.all_x(origin))
 
+    def predictors(self, origin: Array | None) -> Array:
+        """`x` without the column of ones, which a compiler need not store."""
+        return self.masked(self.be.stack(self._x_blocks(origin), False))
+
     def y(self, origin: Array | None) -> Array:
         return self.masked(self.all_y(origin))
 
     def residuals(self, x: Array, design: Design, response: Response) -> Array:
-        """The residuals in the response's unit, given the columns `x(design.origin)`."""
-        fitted = self.combine(shifted_params(self.be, design, response)[..., None], x)
+        """The residuals in the response's unit, given `x` or `predictors` about the origin."""
+        params = shifted_params(self.be, design, response)
+        if x.shape[-2] == self.model.k:
+            fitted = self.combine(params[..., None], x)
+        else:
+            level = self.masked(self.spread(params[..., :1]))
+            fitted = self.combine(params[..., 1:, None], x) + level
         residuals = (self.y(response.origin) - fitted) / self.spread(response.unit[..., None])
         return self.be.only(self.spread(response.answered[..., None]), residuals)
 

@@ -252,7 +252,8 @@ def _tangent(
     ]
     dense = Data(tuple(operands[: len(data.x)]), *operands[len(data.x) :])
     change = row_changes(piece, _chunk_rows(be, chunks, dense, starts))
-    half = piece.weighted(be.stack([(change.x, None), (change.y, None)], False))
+    half = be.stack([(change.x, None), (change.y, None)], False)
+    half = piece.weighted(be.pad(half, int(model.intercept), -2, before=True))
     if change.weights is not None:
         half = half + columns * change.weights / 2
 

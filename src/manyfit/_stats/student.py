@@ -8,7 +8,6 @@ made its share negligible. So one formula serves all t and df, without branches.
 
 import functools
 import math
-from fractions import Fraction
 from typing import Any
 
 from manyfit._backends import Backend
@@ -23,13 +22,12 @@ FARTHEST = 4.0
 @functools.cache
 def _expansion(terms: int) -> tuple[list[float], list[float]]:
     """Coefficients in s² of (sinh(s/2) / (s/2))^-½, and the same times Γ(2j + ½) / Γ(½)."""
-    sinh = [Fraction(1, 4**j * math.factorial(2 * j + 1)) for j in range(terms)]
-    root = [Fraction(1)]
+    sinh = [1 / (4**j * math.factorial(2 * j + 1)) for j in range(terms)]
+    root = [1.0]
     for j in range(1, terms):
-        earlier = sum((Fraction(i, 2) - j) * sinh[i] * root[j - i] for i in range(1, j + 1))
-        root.append(Fraction(earlier) / j)
+        root.append(sum((i / 2 - j) * sinh[i] * root[j - i] for i in range(1, j + 1)) / j)
     moments = [math.gamma(2 * j + 0.5) / math.sqrt(math.pi) for j in range(terms)]
-    return [float(c) for c in root], [float(c) * m for c, m in zip(root, moments, strict=True)]
+    return root, [c * m for c, m in zip(root, moments, strict=True)]
 
 
 def _log_tail_and_slope(be: Backend, size: Array, df: Array) -> tuple[Array, Array]:
