@@ -27,13 +27,14 @@ def pytest(session, backends, *more):
 def numpy(session):
     """Everything on NumPy, with the adapters and the docstrings' examples."""
     session.install("-e", f".[test,{ADAPTERS}]", *group("adapters"))
-    pytest(
-        session,
-        "numpy",
-        "tests",
+    pytest(session, "numpy")
+    session.run(
+        "pytest",
+        "-q",
         "--doctest-modules",
-        "src/manyfit",
-        "--ignore=src/manyfit/_backends",
+        "--ignore-glob=*/_backends/*jax*",
+        "--ignore-glob=*/on_cupy.py",
+        "src",
     )
 
 
@@ -98,7 +99,7 @@ def lint(session):
 @nox.session
 def types(session):
     """mypy on the source."""
-    session.install("-e", ".", "mypy")
+    session.install("-e", ".[jax]", "mypy")
     session.run("mypy")
 
 

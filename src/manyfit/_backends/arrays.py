@@ -183,6 +183,11 @@ class Arrays:
             return values[(*key, ...)]
         return self.gather(values, tuple(at % n for at, n in zip(key, values.shape, strict=False)))
 
+    def true_places(self, mask: Array) -> Array:
+        """Where a 1-D mask is true. The standard's `nonzero` is optional."""
+        order = self.xp.argsort(self.sortable(~mask), stable=True)
+        return order[: int(self.xp.count_nonzero(mask))]
+
     def argsort(self, values: Array) -> Array:
         """An order along the last axis, in which ties may fall either way."""
         return self.xp.argsort(values, axis=-1)

@@ -186,7 +186,7 @@ class Backend(Products):
 
         That gives the places and, where a run is padded with repeats, a mask of the real ones.
         """
-        (places,) = self.xp.nonzero(mask)
+        places = self.true_places(mask)
         total = places.shape[0]
         return -(-total // size), lambda i: (places[i * size : min((i + 1) * size, total)], None)
 

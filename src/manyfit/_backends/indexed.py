@@ -40,6 +40,9 @@ class IndexedBackend(Backend):
     def index(self, values: Array, key: tuple[Any, ...]) -> Array:
         return values[(*key, ...)]
 
+    def true_places(self, mask: Array) -> Array:
+        return mask.nonzero()[0]
+
     def gather(self, values: Array, index: Index) -> Array:
         return gather(values, index)
 

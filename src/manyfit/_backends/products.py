@@ -17,7 +17,7 @@ LONGEST_SUM = 4096
 class Products(Arrays):
     #: Whether `segment_sum` adds float32 values in float64.
     widens_segment_sums = False
-    #: Whether a sum along a strided axis adds its terms one by one.
+    #: Whether some long sums add their terms one by one.
     sums_in_sequence = False
 
     def sum(self, values: Array) -> Array:

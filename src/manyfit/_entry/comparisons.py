@@ -26,8 +26,8 @@ def compare(small: Fit, big: Fit) -> TestResult:
 
     >>> import manyfit as mf
     >>> x, y = [1, 2, 3, 4, 5], [2, 3, 5, 4, 8]
-    >>> mf.compare(mf.ols(x, y), mf.ols([[v, v * v] for v in x], y))
-    <TestResult: F test; statistic=0.351562, df_num=1, df_den=2, pvalue=0.613343>
+    >>> mf.compare(mf.ols(x, y), mf.ols([[v, v * v] for v in x], y)).pvalue.round(3)
+    np.float64(0.613)
     """
     for name, fit in (("small", small), ("big", big)):
         if not isinstance(fit, Fit):

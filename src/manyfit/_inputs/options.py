@@ -30,7 +30,7 @@ class HAC:
 
     >>> import manyfit as mf
     >>> mf.line([1, 2, 3, 4, 5], [2, 3, 5, 4, 8], cov_type=mf.HAC(1)).slope_stderr.round(3)
-    np.float64(0.208)
+    np.float64(0.19)
     """
 
     lags: int

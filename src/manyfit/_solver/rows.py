@@ -51,8 +51,9 @@ def dense_piece_length(be: Backend, model: Model, data: Data, fits: int) -> int:
         return data.n
     # Many fits at a time keep loops long whichever axis is contiguous.
     most = max(SHORTEST_PIECE, budget / ((model.k + 1) * min(max(fits, 1), 64)))
-    if fits > 1 and be.sums_in_sequence:
-        most = min(most, LONGEST_SUM / 2)
+    if be.sums_in_sequence and (fits > 1 or model.dtype == be.float32):
+        # A single fit's sums are contiguous, and are added in several lanes.
+        most = min(most, LONGEST_SUM * (0.5 if fits > 1 else 4))
     return piece_length(data.n, most)
 
 

@@ -55,7 +55,7 @@ def diagnose_no_rows(
     """The solver is given one removed row in place of none, which users must not see."""
     solution, influence = diagnose(be, options, data, clusters)
     per_row = (values[..., :0] for values in influence[:4])
-    return Diagnosis(solution, Influence(*per_row, *influence[4:]))
+    return Diagnosis(solution, Influence._make((*per_row, *influence[4:])))
 
 
 def _influence(be: Backend, model: Model, data: Data, solution: Solution) -> Influence:
