@@ -107,7 +107,11 @@ def error(result, expected):
     count = min(len(values), len(expected))
     values, expected = values[:count].reshape(expected[:count].shape), expected[:count]
     known = ~np.isnan(expected)
-    gaps = np.where(known, np.abs(values - expected), 0) / np.nanmax(np.abs(expected), axis=0)
+    scale = np.nanmax(np.abs(expected), axis=0)
+    if count < 10:
+        # Among so few fits, a coefficient may be near 0 in all.
+        scale = np.maximum(scale, np.median(scale))
+    gaps = np.where(known, np.abs(values - expected), 0) / scale
     return float(np.max(np.where(np.isnan(gaps), np.inf, gaps)))
 
 
