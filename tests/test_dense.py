@@ -166,6 +166,11 @@ def test_no_fits_or_no_rows(xp, x_shape, y_shape):
     assert mf.diagnose(np.ones(x_shape), np.ones(y_shape)).cooks.shape == y_shape
 
 
+def test_one_tall_fit(xp, rng):
+    X, y = realistic(rng, (), 20_011, 11)
+    close(xp.ols(X, y).params, np.linalg.lstsq(np.column_stack([np.ones(len(y)), X]), y)[0], 1e-9)
+
+
 def test_more_columns_than_rows(xp, rng):
     X, y = realistic(rng, (), 6, 30)
     fit = xp.ols(X, y)

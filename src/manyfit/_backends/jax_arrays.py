@@ -153,11 +153,14 @@ class JaxArrays(Backend):
         return jnp.take(values, places, axis=axis, mode="clip")
 
     def gather(self, values: Array, index: Index) -> Array:
-        if not isinstance(values, _Stored) or index is None:
-            return indexed.gather(self._release(values), index)
+        if index is None:
+            return self._release(values)
         key = indexed.shared_key(values.shape, index)
         if key is None:
-            return indexed.gather(self._release(values), index)
+            # Work that does not depend on the index would be hoisted out of a loop that never runs.
+            return self.pin((indexed.gather(self._release(values), index), index))[0]
+        if not isinstance(values, _Stored):
+            return values[key]
         places = [at if isinstance(at, int) else at[:, None] for at in key]
         return values.array[
             tuple(values.in_stored_order([*places, self.arange(values.shape[-2]), 0]))

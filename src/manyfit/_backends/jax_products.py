@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from manyfit._backends.jax_arrays import JaxArrays
-from manyfit._backends.products import Shifted
+from manyfit._backends.products import LONGEST_SUM, Shifted
 from manyfit._tree import Array, joint_shape
 
 # Up to this many columns, one fused reduction of all products beats a matrix product.
@@ -107,6 +107,8 @@ class JaxProducts(JaxArrays):
         if len(blocks) != 2 or blocks[0][0].shape[:-2] != blocks[1][0].shape[:-2]:
             return super().gram(blocks, ones)
         values, shift = blocks[0]
+        if isinstance(values.shape[-1], int) and values.shape[-1] > LONGEST_SUM:
+            return self._tall_gram(blocks, ones)
         rows = values.mT if shift is None else values.mT - shift[..., None, :]
         wide, thin = self.pin(rows).mT, self.stack(blocks[1:], ones)
         side, corner = self.cross(thin, wide), self.dot(thin[..., None, :], thin[..., None, :, :])
@@ -115,6 +117,22 @@ class JaxProducts(JaxArrays):
         )
         edges = jnp.concat([corner[..., :ones, :], side.mT, corner[..., ones:, :]], axis=-2)
         return jnp.concat([edges[..., :ones], middle, edges[..., ones:]], axis=-1)
+
+    def _tall_gram(self, blocks: Sequence[Shifted], ones: bool) -> Array:
+        """Tiles of rows as a batch. They are cut before transposing, which XLA would carry out."""
+        n = blocks[0][0].shape[-1]
+        tiles = -(-n // LONGEST_SUM)
+        whole = n - n % tiles
+
+        def tiled(values: Array, shift: Array | None) -> Shifted:
+            shape = (*values.shape[:-2], tiles, whole // tiles, values.shape[-2])
+            rows = values.mT[..., :whole, :].reshape(shape)
+            return rows.mT, None if shift is None else shift[..., None, :]
+
+        total = jnp.sum(self._wide_gram([tiled(*block) for block in blocks], ones), axis=-3)
+        if whole == n:
+            return total
+        return total + self._wide_gram([(v[..., whole:], shift) for v, shift in blocks], ones)
 
     def segment_sum(self, values: Array, codes: Array, count: int) -> Array:
         rows = jnp.moveaxis(values, -1, 0)
