@@ -145,7 +145,7 @@ class Backend(Products):
             pending.append(part)
         return functools.reduce(functools.partial(self.merge, combine), reversed(pending))
 
-    def loop(self, count: int, body: Callable[[Any, Tree], Tree], state: Tree) -> Tree:
+    def loop(self, count: Any, body: Callable[[Any, Tree], Tree], state: Tree) -> Tree:
         for step in range(count):
             state = body(step, state)
         return state

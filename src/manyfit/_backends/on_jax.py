@@ -128,7 +128,7 @@ class JaxBackend(JaxProducts):
             (count + 63) // 64,
         )
 
-    def loop(self, count: int, body: Callable[[Any, Tree], Tree], state: Tree) -> Tree:
+    def loop(self, count: Any, body: Callable[[Any, Tree], Tree], state: Tree) -> Tree:
         if isinstance(count, int) and count <= 1:
             return super().loop(count, body, state)
         return lax.fori_loop(0, count, lambda i, s: self._vary(body(i, s)), self._vary(state))
