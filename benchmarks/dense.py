@@ -6,6 +6,7 @@ import manyfit as mf
 from benchmarks import peers
 from benchmarks.data import (
     DENSE_SHAPES,
+    SAMPLE,
     label,
     read,
     realistic,
@@ -53,7 +54,8 @@ def on_device(library, run):
         fits = run.scaled(10 * fits)
         # Drawing gigabytes of random numbers would take longer than all the fits.
         data = tuple(
-            np.resize(a, (fits, *a.shape[1:])) for a in realistic(max(fits // 50, 1), n, p, dtype)
+            np.resize(a, (fits, *a.shape[1:]))
+            for a in realistic(max(fits // 50, SAMPLE), n, p, dtype)
         )
         result = job(
             library, (fits, n, p), dtype, lambda X, y: peers.device_peers(X, y, run.gpu), data=data
