@@ -63,10 +63,12 @@ def restore(be: Backend, solution: Solution, change: Preconditioner) -> Solution
     params = unshift(be, change.origin, be.matvec(change.matrix, response.params))
 
     # The check saw the new columns, so it could not tell if the old ones are nearly aliased.
-    first = basis[..., :1, 0]
+    first, limits = basis[..., :1, 0], precision(xp, basis.dtype)
     terms = be.matvec(xp.abs(basis).mT, change.sizes)
-    clear = be.all(terms * (4 * precision(xp, basis.dtype).aliasing) <= first)
-    status = be.mark_unless(clear, response.status, NEEDS_CARE)
+    clear = terms * (4 * limits.aliasing) <= first
+    # Nor could it see what shifting lost, if the origin is a removed row far from the fit's own.
+    near = xp.abs(basis[..., 0, :]) <= first * limits.column_loss**0.5
+    status = be.mark_unless(be.all(clear & near), response.status, NEEDS_CARE)
     design = design._replace(origin=be.broadcast(change.origin, design.origin.shape), basis=basis)
     return solution._replace(
         design=design, response=response._replace(params=params, status=status)
