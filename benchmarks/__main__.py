@@ -10,6 +10,7 @@ from pathlib import Path
 
 from benchmarks import adapters, dense, footprint, inference, layouts, transforms
 from benchmarks.harness import Library, gpu_libraries, installed, report
+from benchmarks.survey import survey
 
 BOTH = ("numpy", "jax")
 # Each suite's title, its jobs, and the back ends that it runs on.
@@ -27,6 +28,7 @@ SUITES = {
     "ridge": ("Ridge", transforms.ridge, ("jax", "numpy")),
     "tables": ("Tables", adapters.tables, ("numpy",)),
     "cubes": ("Dask", adapters.cubes, ("numpy",)),
+    "survey": ("Every interface", survey, BOTH),
 }
 OTHERS = {
     "compile": lambda run: transforms.compile_times(),
@@ -84,13 +86,11 @@ def lines(options):
         title, jobs, libraries = suites[name]
         for library in libraries:
             if options.backend in (None, library) and installed(library):
-                table = report(
-                    f"{title}, {NAMES[library]}", jobs(Library(library), run), options.all_peers
-                )
-                yield next(table)
+                yield f"### {title}, {NAMES[library]}\n"
                 if jobs.__doc__:
                     yield inspect.getdoc(jobs) + "\n"
-                yield from table
+                made = jobs(Library(library), run)
+                yield from made if jobs is survey else report(made, options.all_peers)
 
 
 def main(arguments=None):

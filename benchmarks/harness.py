@@ -123,9 +123,8 @@ def times(ratio):
     return f"{ratio:,.0f}x" if ratio >= 10 else f"{ratio:.2g}x" if ratio < 1 else f"{ratio:.1f}x"
 
 
-def report(title, jobs, verbose=False):
+def report(jobs, verbose=False):
     """Run jobs, and yield the lines of a Markdown table. A wrong answer from manyfit raises."""
-    yield f"### {title}\n"
     yield "| Job | manyfit, ms | Fastest library, ms | Speed-up | Target | By hand | Floor, ms |"
     yield "|---|--:|---|--:|--:|--:|--:|"
     ratios = {False: [], True: []}

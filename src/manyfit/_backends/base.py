@@ -5,7 +5,6 @@ where their library has a faster way to the same values.
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, TypeAlias, TypeVar
@@ -13,7 +12,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 import numpy as np
 
 from manyfit._backends.arrays import Index
-from manyfit._backends.blocks import Load, assembled_shape, block_shape
+from manyfit._backends.blocks import Load, assembled_shape, block_shape, cuts_of
 from manyfit._backends.products import Products
 from manyfit._tree import Array, DType, Shape, Tree, batch_shape, joint_shape, leaves, tree_map
 
@@ -72,8 +71,8 @@ class Backend(Products):
         """The same for the fits that fail the check, which need more temporaries."""
         return self.budget(dtype) / 2
 
-    def fuses_gram(self, width: int) -> bool:
-        """Whether `gram` of so many columns needs no memory beyond its result."""
+    def fuses_gram(self, width: int, stored: DType, dtype: DType) -> bool:
+        """Whether `gram` in `dtype` of so many `stored` columns makes no copy of them all."""
         return False
 
     def local(self) -> "Backend":
@@ -101,11 +100,7 @@ class Backend(Products):
     ) -> Tree:
         results: dict[None, Tree] = {}
 
-        def run_block(corner: Shape) -> None:
-            spans = zip(corner, block, batch, strict=True)
-            # The last block overlaps the one before if it would hold a single fit.
-            cuts = [slice(min(at, n - min(size, 2)), min(at + size, n)) for at, size, n in spans]
-
+        def run_block(cuts: tuple[slice, ...]) -> None:
             def region(array: Array) -> tuple[Any, ...]:
                 sizes = zip(cuts, array.shape, strict=False)
                 return (*(cut if size > 1 else slice(None) for cut, size in sizes), ...)
@@ -119,8 +114,7 @@ class Backend(Products):
             for target, values in zip(leaves(results[None]), leaves(part), strict=True):
                 target[region(target)] = values
 
-        starts = (range(0, whole, size) for whole, size in zip(batch, block, strict=True))
-        self._each(run_block, list(itertools.product(*starts)))
+        self._each(run_block, cuts_of(batch, block))
         return results[None]
 
     def _empty(self, likes: list[Array], shapes: list[Shape]) -> list[Array]:

@@ -1,5 +1,6 @@
 """How a batch is cut into blocks."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -38,6 +39,15 @@ def block_shape(batch: Shape, loads: Sequence[Load], budget: float) -> Shape:
         # Among near equals the outermost axis wins, which keeps blocks contiguous.
         block = next(shape for shape in halved if footprint(loads, shape) <= 1.35 * least)
     return block
+
+
+def cuts_of(batch: Shape, block: Shape) -> list[tuple[slice, ...]]:
+    """The slices of each block. The last overlaps the one before if it would hold a single fit."""
+    spans = (
+        [slice(min(at, n - min(size, 2)), min(at + size, n)) for at in range(0, n, size)]
+        for n, size in zip(batch, block, strict=True)
+    )
+    return list(itertools.product(*spans))
 
 
 def assembled_shape(part: Shape, block: Shape, batch: Shape) -> Shape:

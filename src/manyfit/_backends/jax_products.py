@@ -9,8 +9,8 @@ import numpy as np
 from jax import lax
 
 from manyfit._backends.jax_arrays import JaxArrays
-from manyfit._backends.products import LONGEST_SUM, Shifted
-from manyfit._tree import Array, joint_shape
+from manyfit._backends.products import LONGEST_SUM, Scaling, Shifted
+from manyfit._tree import Array, DType, joint_shape
 
 # Up to this many columns, one fused reduction of all products beats a matrix product.
 FEW_COLUMNS = 9
@@ -21,7 +21,7 @@ SHORT = 6
 
 
 class JaxProducts(JaxArrays):
-    def fuses_gram(self, width: int) -> bool:
+    def fuses_gram(self, width: int, stored: DType, dtype: DType) -> bool:
         return width <= FEW_COLUMNS
 
     def count(self, mask: Array) -> Array:
@@ -80,7 +80,9 @@ class JaxProducts(JaxArrays):
             return self.dot(matrix.mT, columns.mT)[..., None, :]
         return super().combine(matrix, columns)
 
-    def gram(self, blocks: Sequence[Shifted], ones: bool) -> Array:
+    def gram(self, blocks: Sequence[Shifted], ones: bool, scaling: Scaling = Scaling()) -> Array:
+        if scaling.keep is not None or scaling.root is not None:
+            blocks, ones = [(self.scaled(self.stack(blocks, ones), scaling), None)], False
         if sum(values.shape[-2] for values, _ in blocks) > FEW_COLUMNS:
             return self._wide_gram(blocks, ones)
         parts = [self.stack([block], False) for block in blocks]

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from manyfit._backends.base import Combine, Item
-from manyfit._backends.numpy_products import FEW_ROWS, NumpyProducts, copied
+from manyfit._backends.numpy_gram import NumpyGram
+from manyfit._backends.numpy_products import FEW_ROWS, copied
 from manyfit._backends.threads import map_threaded, thread_count
 from manyfit._tree import Array, DType, Shape, Tree
 
@@ -19,7 +20,7 @@ def _batch_last(shape: Shape, dtype: DType) -> Array:
     return np.empty((shape[-1], *shape[:-1]), dtype).transpose(*range(1, len(shape)), 0)
 
 
-class NumpyBackend(NumpyProducts):
+class NumpyBackend(NumpyGram):
     block_bytes = 2**23
     default_float = np.dtype(np.float64)
     float32 = np.dtype(np.float32)

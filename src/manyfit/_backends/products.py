@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from manyfit._backends.arrays import Arrays
 from manyfit._tree import Array, joint_shape
@@ -12,6 +12,15 @@ Shifted: TypeAlias = tuple[Array, Array | None]
 
 # A library's product may add its terms one by one, which float32 cannot afford for long.
 LONGEST_SUM = 4096
+
+
+class Scaling(NamedTuple):
+    """What becomes of each row (..., 1, n) before it is squared. None leaves it as it is."""
+
+    #: Whether it is retained. The others count as 0, whatever they hold.
+    keep: Array | None = None
+    #: The square root of its weight.
+    root: Array | None = None
 
 
 class Products(Arrays):
@@ -27,6 +36,18 @@ class Products(Arrays):
     def all(self, mask: Array) -> Array:
         """Whether `mask` holds all along the last axis."""
         return self.xp.all(mask, axis=-1)
+
+    def any_column(self, mask: Array) -> Array:
+        """Whether `mask` (..., c, n) holds anywhere in a row, as (..., 1, n)."""
+        return self.xp.any(mask, axis=-2, keepdims=True)
+
+    def masked(self, keep: Array, values: Array) -> Array:
+        """`values` under `keep`, and 0 elsewhere."""
+        return self.xp.where(keep, values, 0.0)
+
+    def scaled(self, columns: Array, scaling: Scaling) -> Array:
+        columns = columns if scaling.keep is None else self.masked(scaling.keep, columns)
+        return columns if scaling.root is None else columns * scaling.root
 
     def count(self, mask: Array) -> Array:
         """The number of true entries along the last axis."""
@@ -116,10 +137,17 @@ class Products(Arrays):
             return parts[0]
         return xp.concat([xp.broadcast_to(p, (*batch, p.shape[-2], n)) for p in parts], axis=-2)
 
-    def gram(self, blocks: Sequence[Shifted], ones: bool) -> Array:
-        """`cross` of `stack(blocks, ones)` with itself."""
-        columns = self.stack(blocks, ones)
+    def gram(self, blocks: Sequence[Shifted], ones: bool, scaling: Scaling = Scaling()) -> Array:
+        """`cross` of the scaled `stack(blocks, ones)` with itself."""
+        columns = self.scaled(self.stack(blocks, ones), scaling)
         return self.cross(columns, columns)
+
+    def inverse_root(self, gram: Array) -> Array | None:
+        """The inverse of the upper Cholesky factor, or None unless a library call is faster.
+
+        A matrix that is not positive definite may give anything, but leaves the others alone.
+        """
+        return None
 
     def segment_sum(self, values: Array, codes: Array, count: int) -> Array:
         """Sums (..., count) of `values` (..., n) by `codes` (n,), which are below `count`."""

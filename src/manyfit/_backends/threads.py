@@ -108,7 +108,9 @@ def map_threaded(function: Callable[[Any], Item], items: Sequence[Any]) -> list[
     from concurrent.futures import ThreadPoolExecutor
 
     helpers = min(thread_count(), len(items)) - 1
-    with _serial_blas, thread_limit(1), ThreadPoolExecutor(max(helpers, 1), "manyfit") as pool:
+    # Threads that outnumber the items are shared out among them.
+    share = thread_limit(thread_count() // (helpers + 1))
+    with _serial_blas, share, ThreadPoolExecutor(max(helpers, 1), "manyfit") as pool:
         try:
             # The context carries the limit above and NumPy's error state into the helpers.
             futures = [pool.submit(contextvars.copy_context().run, work) for _ in range(helpers)]

@@ -53,8 +53,12 @@ def _moment_loads(be: Backend, model: Model, data: Data, length: int) -> list[Lo
     x_batch, designs = batch_shape(data.x, data.ndim), design_batch(model, data)
     if x_batch != designs and model.k <= WIDEST_PRODUCT_TABLE:
         return [(x_batch, length * model.k**2), (designs, 2 * length)]
+    fused = all(be.fuses_gram(data.p + 1, op.values.dtype, model.dtype) for op in data.operands)
+    fused = fused and not data.has_low_parts(be, model.dtype)
     if data.weights is None and not has_gaps(model, data) and len(data.x) == 1:
-        return [] if be.fuses_gram(data.p + 1) else row_loads(data, length)
+        return [] if fused else row_loads(data, length)
+    if fused:
+        return [(designs, length * (2 + model.k / 4))]
     return [*row_loads(data, length), (designs, length * model.k)]
 
 

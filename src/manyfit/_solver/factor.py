@@ -19,6 +19,8 @@ def factorise(be: Backend, gram: Array, floor: Array | None = None) -> tuple[Arr
     pivot exceeds Σ u² floor. Otherwise it is scaled by that sum instead, and later columns do not
     use it. Without a floor, a singular matrix gives garbage, which the caller must detect.
     """
+    if floor is None and (basis := be.inverse_root(gram)) is not None:
+        return basis, None
     if gram.shape[-1] <= WIDEST_PANEL:
         return _by_columns(be, gram, floor)
     return _by_panels(be, gram, floor)

@@ -97,9 +97,9 @@ class GroupPiece(Piece):
             return parts[0] - self.spread(origin), None
         return super()._shifted(parts, origin)
 
-    def _gram(self, blocks: list[Shifted], ones: bool) -> Array:
-        be = self.be
-        columns = be.stack(blocks, False)
+    def _gram(self, blocks: list[Shifted]) -> Array:
+        be, ones = self.be, self.model.intercept and self.keep is None
+        columns = be.scaled(be.stack(blocks, self.model.intercept and not ones), self._scaling())
         sums = [self._sums(products) for products in pair_products(columns)]
         if ones:
             sums = [be.cast(self._sizes, columns.dtype)[None, :], self._sums(columns), *sums]

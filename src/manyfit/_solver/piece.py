@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from manyfit._backends import Backend
 from manyfit._backends.base import Combine
-from manyfit._backends.products import Shifted
+from manyfit._backends.products import Scaling, Shifted
 from manyfit._solver.data import Data, Model, Operand, design_batch
 from manyfit._solver.solution import Design, Response, shifted_params
 from manyfit._tree import Array, Tree, joint_shape
@@ -80,7 +80,7 @@ class Piece:
         if weights is not None:
             gaps.append(weights == 0)
         for gap in gaps:
-            present = ~(gap if gap.shape[-2] == 1 else xp.any(gap, axis=-2, keepdims=True))
+            present = ~(gap if gap.shape[-2] == 1 else self.be.any_column(gap))
             keep = present if keep is None else keep & present
         return keep
 
@@ -153,13 +153,20 @@ class Piece:
             return high, origin
         return (high if origin is None else high - self.spread(origin)) + low, None
 
-    def _gram(self, blocks: list[Shifted], ones: bool) -> Array:
-        return self.be.gram(blocks, ones)
+    def _gram(self, blocks: list[Shifted]) -> Array:
+        return self.be.gram(blocks, self.model.intercept, self._scaling())
 
     # Columns
 
     def masked(self, values: Array, filler: float = 0.0) -> Array:
-        return values if self.keep is None else self.be.xp.where(self.keep, values, filler)
+        if self.keep is None:
+            return values
+        if filler:
+            return self.be.xp.where(self.keep, values, filler)
+        return self.be.masked(self.keep, values)
+
+    def _scaling(self) -> Scaling:
+        return Scaling(self.keep, None if self.weights is None else self.be.sqrt(self.weights))
 
     def weighted(self, values: Array) -> Array:
         return values if self.weights is None else values * self.weights
@@ -309,20 +316,14 @@ class Piece:
             and not self._shares_x()
             and design_batch(self.model, self._data) == self._data.batch
         ):
-            return Moments.from_gram(self._weighted_gram(self._blocks(origins)))
+            return Moments.from_gram(self._gram(self._blocks(origins)))
         if self._shares_x():
             gram = self._shared_gram(origins.x)
         else:
-            gram = self._weighted_gram(self._x_blocks(origins.x))
+            gram = self._gram(self._x_blocks(origins.x))
         if self._y is None:
             return Moments(gram, None, None)
         return self.response_moments(origins)._replace(xx=gram)
-
-    def _weighted_gram(self, blocks: list[Shifted]) -> Array:
-        if self.keep is None:
-            return self._gram(blocks, self.model.intercept)
-        columns = self.masked(self.be.stack(blocks, self.model.intercept))
-        return self._gram([(self.whitened(columns), None)], False)
 
     def response_moments(self, origins: Origins) -> Moments:
         """The moments that involve y, without a copy of a shared X for each fit."""

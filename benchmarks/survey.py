@@ -1,0 +1,50 @@
+"""Every case on every kind of data, with the worst speed-up first."""
+
+import numpy as np
+
+from benchmarks.data import SAMPLE, label, tolerance
+from benchmarks.harness import Peer, error, host, measure, milliseconds, times
+
+
+def _shapes(run):
+    """The fits, rows and predictors are drawn anew for each column."""
+    rng = np.random.default_rng(run.seed)
+    kinds = [(0, np.float64, -1), (30, np.float32, 0)]
+    kinds += [(8000, dtype, axis) for dtype in (np.float64, np.float32) for axis in (-1, 0)]
+    for fits, dtype, axis in kinds:
+        fits, n, p = (round(size * 2 ** rng.uniform(-0.7, 0.7)) for size in (fits, 120, 4))
+        yield run.scaled(fits) if fits > 100 else fits, n, p, dtype, axis
+
+
+def _speed_up(name, case, sample, dtype):
+    def one(i, dtype):
+        return case.one(sample.host._make(a[i].astype(dtype, copy=False) for a in sample.host))
+
+    count = min(sample.count, SAMPLE // 2)
+    expected = np.array([one(i, float) for i in range(count)]).reshape(count, -1)
+    ours, result = measure(lambda: case.ours(sample), 0.1)
+    values = host(result[0]).reshape(sample.count, -1)
+    # p-values magnify the errors of their statistics.
+    if not (miss := error(values, expected)) <= 10 * tolerance(dtype):
+        raise AssertionError(f"{name}: manyfit is off by {miss:.1e}")
+    looped = Peer(lambda: [one(i, dtype) for i in range(count)], sample.count / count)
+    peers = [looped, *case.batched(sample).values()]
+    return min(measure(peer.run, 0.03)[0] * peer.scale for peer in peers) / ours, ours
+
+
+def survey(library, run):
+    from benchmarks.cases import CASES, Sample
+
+    cases = {n: case for n, case in CASES.items() if library.name == "numpy" or not case.numpy_only}
+    titles, rows = [], {name: [] for name in cases}
+    for fits, n, p, dtype, axis in _shapes(run):
+        titles.append(label((fits, n, p) if fits else (n, p), dtype) + ", axis=0" * (axis == 0))
+        sample = Sample(library, fits, n, p, dtype, axis)
+        for name, case in cases.items():
+            rows[name].append(_speed_up(f"{name}, {titles[-1]}", case, sample, dtype))
+    yield "The speed-up over the fastest peer, and manyfit's milliseconds for the fit and the call.\n"
+    yield f"| | {' | '.join(titles)} |\n|---|{'--:|' * len(titles)}"
+    for name, cells in sorted(rows.items(), key=lambda row: min(row[1])):
+        shown = (f"{times(ratio)} ({milliseconds(seconds)})" for ratio, seconds in cells)
+        yield f"| {name} | {' | '.join(shown)} |"
+    yield ""
