@@ -88,7 +88,6 @@ class Sample:
         return xr.DataArray(self.response, {"time": self.host.common[0, :, 1]}, dims)
 
 
-
 class Case(NamedTuple):
     #: From a sample to a tuple, whose first entry is checked.
     ours: Callable

@@ -11,11 +11,12 @@ from manyfit._backends.on_numpy import NumpyBackend
 __all__ = ["NUMPY", "Backend", "backend_of", "is_foreign"]
 
 NUMPY = NumpyBackend()
+_HOST_TYPES = (np.ndarray, np.generic, type(None))
 
 
 def is_foreign(value: Any) -> bool:
     """Whether `value` is an array of some library other than NumPy."""
-    return not isinstance(value, np.ndarray | np.generic) and compat.is_array_api_obj(value)
+    return not isinstance(value, _HOST_TYPES) and compat.is_array_api_obj(value)
 
 
 def _library(array: Any) -> str:
@@ -24,7 +25,7 @@ def _library(array: Any) -> str:
 
 def backend_of(*values: Any) -> Backend:
     """The back end of the arrays among `values`. NumPy arrays and lists join any other."""
-    arrays = [v for v in values if v is not None and type(v) is not np.ndarray and is_foreign(v)]
+    arrays = [v for v in values if not isinstance(v, _HOST_TYPES) and is_foreign(v)]
     if not arrays:
         return NUMPY
     libraries = sorted({_library(array) for array in arrays})

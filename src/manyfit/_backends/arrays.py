@@ -17,6 +17,8 @@ Index: TypeAlias = tuple[Array, ...] | None
 class Arrays:
     #: Whether derivatives may be taken, so that every stored value has to be finite.
     differentiable = False
+    #: Whether its arrays are NumPy's, which need no moving and cost no wait to read.
+    on_host = False
 
     def __init__(self, xp: Any, device: Any = None) -> None:
         self.xp = xp

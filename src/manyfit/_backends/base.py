@@ -30,14 +30,14 @@ class Backend(Products):
     #: Whether work is left in one block, whatever its size.
     is_unbounded = False
 
+    # Some libraries compute with NumPy, which would warn of the trouble that `status` reports.
+    @np.errstate(all="ignore")
     def run(self, kernel: Callable[..., Tree], options: Any, ndim: int | None, *trees: Any) -> Tree:
         """Run a kernel on arrays that start with `ndim` batch axes, as its results do.
 
         `ndim` is None for a kernel that only rearranges arrays and runs other kernels.
         """
-        # Some libraries compute with NumPy, which would warn of the trouble that `status` reports.
-        with np.errstate(all="ignore"):
-            return kernel(self, options, *trees)
+        return kernel(self, options, *trees)
 
     def run_blocked(
         self,
@@ -65,7 +65,7 @@ class Backend(Products):
 
     def budget(self, dtype: DType) -> float:
         """The number of elements in a block."""
-        return self.block_bytes / (4 if dtype == self.xp.float32 else 8)
+        return self.block_bytes / (4 if dtype == self.float32 else 8)
 
     def repair_budget(self, dtype: DType) -> float:
         """The same for the fits that fail the check, which need more temporaries."""
@@ -170,6 +170,14 @@ class Backend(Products):
     def may_hold(self, mask: Array) -> bool:
         """False only if `mask` is false everywhere, and finding that out is cheap."""
         return True
+
+    def holds_for_all(self, mask: Array) -> bool:
+        """True only if `mask` is true everywhere, and finding that out is cheap."""
+        return False
+
+    def is_moderate(self, values: Array, least: float) -> bool:
+        """The same for `values` lying from `least` to its reciprocal."""
+        return False
 
     def collapse(self, counts: Array) -> Array:
         """`counts`, with size 1 on all axes if they are all equal and that is cheap to find."""

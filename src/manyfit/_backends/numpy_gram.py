@@ -29,9 +29,10 @@ class NumpyGram(NumpyProducts):
         return stored == dtype
 
     def gram(self, blocks: Sequence[Shifted], ones: bool, scaling: Scaling = Scaling()) -> Array:
-        largest = max([values for values, _ in blocks], key=lambda values: values.size)
-        if largest.size < SMALL and largest.ndim == 2:
-            return super().gram(blocks, ones, scaling)
+        if blocks[0][0].ndim == 2 and blocks[0][0].shape[-1] * (len(blocks[0][0]) + 1) < SMALL:
+            columns = self.scaled(self.stack(blocks, ones), scaling)
+            return columns.dot(columns.T)
+        largest = max((values for values, _ in blocks), key=np.size)
         batch = joint_shape(batch_of(blocks), *[a.shape[:-2] for a in scaling if a is not None])
         width, n = sum(values.shape[-2] for values, _ in blocks), largest.shape[-1]
         if math.prod(batch) * width * n < 8 * SMALL:
@@ -86,7 +87,7 @@ def _columns(
     shape = (*gram.shape[:-2], gram.shape[-1] - (ones and not scaled), blocks[0][0].shape[-1])
     stored = np.empty([shape[axis] for axis in order], gram.dtype)
     columns = stored.transpose([order.index(axis) for axis in range(len(order))])
-    fill(columns[..., ones and scaled :, :], blocks, order)
+    fill(columns, blocks, ones and scaled, order)
     if scaled:
         stored[:ones] = 1
         _scale(columns, scaling)
@@ -104,7 +105,9 @@ def _by_pairs(gram: Array, columns: Array, across: bool) -> None:
     if first:
         n = columns.shape[1 if across else -1]
         ones = np.ones(n, gram.dtype)
-        sums = ones @ columns.reshape(len(columns), n, -1) if across else columns.reshape(-1, n) @ ones
+        sums = (
+            ones @ columns.reshape(len(columns), n, -1) if across else columns.reshape(-1, n) @ ones
+        )
         gram[0, 0], gram[0, 1:] = n, sums.reshape(gram[0, 1:].shape)
     for i in range(1, len(gram)):
         gram[i, :i] = gram[:i, i]
@@ -133,7 +136,7 @@ def _by_products(gram: Array, blocks: Sequence[Shifted], ones: bool, scaling: Sc
         np.subtract(values, 0 if shift is None else shift[..., None], out=wide)
     thin = np.empty((*batch, gram.shape[-1] - width, n), gram.dtype)
     thin[..., :ones, :] = 1
-    fill(thin[..., ones:, :], blocks[1:])
+    fill(thin, blocks[1:], ones)
     _scale(wide, scaling)
     _scale(thin, scaling)
 

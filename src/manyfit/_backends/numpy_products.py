@@ -1,5 +1,6 @@
 """NumPy: sums and products, laid out so that inner loops are long."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -30,12 +31,10 @@ def batch_of(blocks: Sequence[Shifted]) -> Shape:
     return joint_shape(*shapes, *[shift.shape[:-1] for _, shift in blocks if shift is not None])
 
 
-def fill(columns: Array, blocks: Sequence[Shifted], order: Shape | None = None) -> None:
-    """Write shifted blocks to `columns`, whose axes lie in memory in `order`."""
-    start = 0
+def fill(columns: Array, blocks: Sequence[Shifted], start: int, order: Shape | None = None) -> None:
+    """Write shifted blocks to `columns` from `start` on. Its axes lie in memory in `order`."""
     for values, shift in blocks:
-        target = columns[..., start : start + values.shape[-2], :]
-        start += values.shape[-2]
+        target = columns[..., start : (start := start + values.shape[-2]), :]
         if shift is None:
             target[...] = values
         elif order is None:
@@ -54,6 +53,12 @@ def zero_unless(keep: Array, values: Array, out: Array | None = None) -> Array:
     mask = np.negative(keep, dtype=bits)
     target = None if out is None else out.view(bits)
     return np.bitwise_and(values.view(bits), mask, out=target).view(values.dtype)
+
+
+@functools.lru_cache(maxsize=FEW_ROWS)
+def _border(k: int) -> Array:
+    """The lower Cholesky factor of [[G, I], [I, ∞ I]] has the inverse of G's upper one below G."""
+    return np.eye(2 * k, k=-k) + np.diag(np.full(2 * k, np.inf))
 
 
 def _inverse(upper: Array) -> Array:
@@ -85,6 +90,8 @@ class NumpyProducts(IndexedBackend):
         return super().any_column(mask)
 
     def count(self, mask: Array) -> Array:
+        if mask.ndim == 1:
+            return np.intp(np.count_nonzero(mask))
         if mask.size < SMALL or mask.shape[-1] >= 2**16:
             return np.add.reduce(mask, -1, np.intp)
         return np.add.reduce(mask.view(np.uint8), -1, np.uint16).astype(np.intp)
@@ -97,8 +104,8 @@ class NumpyProducts(IndexedBackend):
         return zero_unless(keep, values)
 
     def dot(self, a: Array, b: Array) -> Array:
-        if a.size < SMALL > b.size and a.shape == b.shape:
-            return np.vecdot(a, b)
+        if a.shape == b.shape and a.size < SMALL:
+            return a.dot(b) if a.ndim == 1 else np.vecdot(a, b)
         if a.shape[-1] == 1:
             return a[..., 0] * b[..., 0]
         if a.shape[-1] >= FEW_ROWS and runs_along_last_axis(a) and runs_along_last_axis(b):
@@ -129,7 +136,7 @@ class NumpyProducts(IndexedBackend):
         columns = np.empty((*batch, width, values.shape[-1]), values.dtype)
         if ones:
             columns[..., 0, :] = 1
-        fill(columns[..., ones:, :], blocks)
+        fill(columns, blocks, ones)
         return columns
 
     def inverse_root(self, gram: Array) -> Array | None:
@@ -137,6 +144,10 @@ class NumpyProducts(IndexedBackend):
         if k < FEW_ROWS and gram.size > FEW_MATRICES * k * k:
             return None
         try:
+            if gram.ndim == 2 and k < FEW_ROWS:
+                bordered = _border(k).copy()
+                bordered[:k, :k] = gram
+                return np.linalg.cholesky(bordered)[k:, :k].astype(gram.dtype)
             return _inverse(np.linalg.cholesky(gram, upper=True))
         except np.linalg.LinAlgError:
             # One matrix fails the whole stack.

@@ -21,6 +21,7 @@ def _batch_last(shape: Shape, dtype: DType) -> Array:
 
 
 class NumpyBackend(NumpyGram):
+    on_host = True
     block_bytes = 2**23
     default_float = np.dtype(np.float64)
     float32 = np.dtype(np.float32)
@@ -30,7 +31,18 @@ class NumpyBackend(NumpyGram):
         super().__init__(np)
 
     def cast(self, values: Array, dtype: DType) -> Array:
-        return values.astype(dtype, copy=False)
+        if values.dtype == dtype:
+            return values
+        return values.astype(dtype) if values.ndim else np.array(values, dtype)[()]
+
+    def full(self, shape: Shape, value: float, dtype: DType) -> Array:
+        # Arithmetic on scalars is several times faster than on arrays without axes.
+        if not shape:
+            return np.array(value, dtype)[()]
+        return np.full(shape, value, dtype) if value else np.zeros(shape, dtype)
+
+    def copy(self, values: Array) -> Array:
+        return values.copy() if values.ndim else values[()]
 
     def copy_like(self, values: Array, like: Array) -> Array:
         return values if values.ndim == 1 else copied(values, np.empty_like(like))
@@ -40,17 +52,21 @@ class NumpyBackend(NumpyGram):
 
     def mark_unless(self, mask: Array, status: Array, bit: int) -> Array:
         # `where` takes several times longer than arithmetic on bytes.
+        if not mask.ndim:
+            return status if mask else status | bit
         return status | (~mask).view(np.uint8) * bit
 
     def join(self, parts: Sequence[Array]) -> Array:
         if len(parts) > 1:
             return super().join(parts)
+        if parts[0].ndim == 1:
+            return parts[0].copy()
         return copied(parts[0], _batch_last(parts[0].shape, parts[0].dtype))
 
     def with_first(self, vectors: Array, first: Array) -> Array:
         if first.shape != vectors.shape[:-1]:
             return super().with_first(vectors, first)
-        vectors = vectors.copy(order="K")
+        vectors = vectors.copy("K")
         vectors[..., 0] = first
         return vectors
 
@@ -94,10 +110,18 @@ class NumpyBackend(NumpyGram):
         return self._pairwise(totals, combine)
 
     def is_none(self, mask: Array) -> bool:
-        return not np.count_nonzero(mask)
+        return not self.may_hold(mask)
 
     def may_hold(self, mask: Array) -> bool:
-        return bool(np.count_nonzero(mask))
+        return bool(np.count_nonzero(mask) if mask.ndim else mask)
+
+    def holds_for_all(self, mask: Array) -> bool:
+        return bool(np.count_nonzero(mask) == mask.size if mask.ndim else mask)
+
+    def is_moderate(self, values: Array, least: float) -> bool:
+        if values.ndim == 1 and len(values) < FEW_ROWS:
+            return all([least <= value <= 1 / least for value in values.tolist()])  # noqa: C419
+        return not values.size or bool(least <= values.min() and values.max() <= 1 / least)
 
     def collapse(self, counts: Array) -> Array:
         if counts.size > 1 and counts.min() == counts.max():

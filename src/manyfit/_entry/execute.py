@@ -1,5 +1,6 @@
 """The step that all entry points end with."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,9 +9,14 @@ from manyfit._inputs.problem import Problem
 from manyfit._results.base import Labels, Result
 
 
+@functools.lru_cache(maxsize=64)
+def _numbered(count: int) -> tuple[str, ...]:
+    return tuple(f"x{i + 1}" for i in range(count))
+
+
 def labels_of(problem: Problem, default: tuple[str, ...] | None = None) -> Labels:
     model, covariance = problem.model, problem.covariance
-    names = default or tuple(f"x{i + 1}" for i in range(len(model.exact)))
+    names = default or _numbered(len(model.exact))
     if problem.columns is not None:
         names = tuple(map(str, problem.columns))
     method = "classic" if covariance is None else covariance.kind

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from manyfit._backends import NUMPY, Backend
+from manyfit._backends import Backend
 from manyfit._entry.execute import execute, labels_of
 from manyfit._inputs.arrays import is_lazy
 from manyfit._inputs.options import CovType, code_range, codes_argument, whole_number
@@ -62,7 +62,7 @@ def grouped(
     check_indexes([design, response, codes])
 
     count, tidy = None if num_groups is None else whole_number("num_groups", num_groups, 0), False
-    if count is None or problem.be is NUMPY:
+    if count is None or problem.be.on_host:
         least, greatest = code_range("groups", codes.values)
         if count is None and greatest > problem.n + MOST_EMPTY_GROUPS:
             raise ValueError(
@@ -70,7 +70,7 @@ def grouped(
                 "0, as np.unique(groups, return_inverse=True)[1] does, or pass num_groups"
             )
         count = max(greatest + 1, 0) if count is None else count
-        tidy = problem.be is NUMPY and 0 <= least <= greatest < count
+        tidy = problem.be.on_host and 0 <= least <= greatest < count
     grouping = Grouping(problem.model, max(count, 1), tidy)
     codes = codes_on(problem.be, codes.values if problem.n else np.full(1, -1), count)
     fit = execute(

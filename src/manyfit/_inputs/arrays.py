@@ -1,5 +1,6 @@
 """One argument: its values, gaps, labels and number type."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -50,9 +51,7 @@ def unmasked(values: Any) -> Operand:
 
 
 def array_argument(name: str, value: Any) -> Argument:
-    if type(value) is np.ndarray:
-        operand = Operand(value)
-    elif hasattr(value, "nnz") or hasattr(value, "nse"):
+    if hasattr(value, "nnz") or hasattr(value, "nse"):
         raise TypeError(f"{name} is sparse: convert it to a dense array, as with {name}.toarray()")
     elif is_foreign(value):
         operand = Operand(value)
@@ -103,6 +102,7 @@ def check_real(name: str, dtype: DType) -> None:
         )
 
 
+@functools.lru_cache(maxsize=64, typed=True)
 def _float_bits(dtype: DType) -> int:
     if _kind(dtype) != "f":
         return 0
@@ -117,7 +117,7 @@ def working_dtype(be: Backend, dtypes: Iterable[DType]) -> DType:
 def on_backend(be: Backend, operand: Operand, dtype: DType) -> Operand:
     """Move NumPy values to the back end, in two parts if its types are too narrow for them."""
     values = operand.values
-    if be is NUMPY or not isinstance(values, np.ndarray):
+    if be.on_host or not isinstance(values, np.ndarray):
         return operand
     host_dtype = np.float32 if dtype == be.float32 else np.float64
     if operand.low is not None or (values.itemsize > 4 and dtype == be.float32):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from manyfit._backends import NUMPY, Backend, backend_of
+from manyfit._backends import Backend, backend_of
 from manyfit._inputs.arrays import Argument, is_lazy, on_backend, working_dtype
 from manyfit._inputs.options import (
     HAC,
@@ -18,7 +18,7 @@ from manyfit._inputs.options import (
     codes_argument,
     omits,
 )
-from manyfit._inputs.shapes import Place, locate
+from manyfit._inputs.shapes import Place, as_axis, locate
 from manyfit._inputs.tables import argument, check_indexes
 from manyfit._solver.data import Data, Model, Operand
 from manyfit._solver.robust import Covariance
@@ -35,16 +35,13 @@ class Layout(NamedTuple):
     ndim: int
 
     def arrange(self, be: Backend, data: Data, clusters: Array | None) -> tuple[Data, Array | None]:
-        places = iter(self.places)
-
-        def arranged(tree: Any) -> Any:
-            if tree is None:
-                return None
-            place = next(places)
-            return tree_map(lambda array: place.arrange(be, array, self.ndim), tree)
-
-        x = tuple(map(arranged, data.x))
-        return Data(x, arranged(data.y), arranged(data.weights)), arranged(clusters)
+        operands = [
+            Operand(*[a if a is None else place.arrange(be, a, self.ndim) for a in operand])
+            for operand, place in zip(data.operands, self.places, strict=False)
+        ]
+        if clusters is not None:
+            clusters = self.places[-1].arrange(be, clusters, self.ndim)
+        return Data(tuple(operands[: len(data.x)]), *operands[len(data.x) :]), clusters
 
 
 class Problem(NamedTuple):
@@ -93,7 +90,7 @@ def _arranged(
 
 def codes_on(be: Backend, codes: Array, count: int) -> Array:
     """Host codes on the back end, whose integers may be too narrow for one far out of range."""
-    if be is NUMPY or not isinstance(codes, np.ndarray):
+    if be.on_host or not isinstance(codes, np.ndarray):
         return codes
     return be.asarray(np.clip(codes, -1, count), be.default_int)
 
@@ -136,45 +133,38 @@ def prepare(
     """
     intercept, omit = boolean("intercept", intercept), omits(nan_policy)
     check_cov_type(cov_type)
-    series = [argument("y", y)]
-    if x is not None:
-        series.append(x)
+    predictors = [*designs] if x is None else [*designs, x]
+    numeric = [*predictors, argument("y", y)]
     if weights is not None:
-        series.append(argument("weights", weights))
-    numeric, covariance, codes = [*designs, *series], None, None
+        numeric.append(argument("weights", weights))
+    everything, covariance, codes = numeric, None, None
     if isinstance(cov_type, Cluster):
         codes, count = _clusters(cov_type)
-        series.append(codes)
-        covariance = Covariance("cluster", count)
+        everything, covariance = [*numeric, codes], Covariance("cluster", count)
     elif isinstance(cov_type, HAC):
         covariance = Covariance("HAC", cov_type.lags)
     elif cov_type != "classic":
         covariance = Covariance(cov_type)
 
-    everything = [*designs, *series]
-    places, ndim, axis = locate(designs, series, axis)
-    library = next((item.library for item in everything if item.library), None)
-    if library:
+    first, arrays = len(predictors), [item.operand.values for item in everything]
+    shapes = tuple([(item.name, item.operand.values.shape) for item in everything])
+    places, ndim, n, widths, axis = locate(shapes, len(designs), first, as_axis(axis))
+    # The result is a table of y's kind, if X is none.
+    libraries = [
+        item.library for item in (*designs, *everything[first:], *predictors) if item.library
+    ]
+    if libraries:
         check_indexes(everything)
-    arrays = [item.values for item in everything]
     eager = [array for array in arrays if not is_lazy(array)]
     be, lazy = backend_of(*eager, *others), len(eager) < len(arrays)
-    if lazy and be is not NUMPY:
+    if lazy and not be.on_host:
         raise TypeError("Dask arrays can be mixed only with NumPy arrays")
-    dtype = working_dtype(be, (item.values.dtype for item in numeric))
+    dtype = working_dtype(be, [array.dtype for array in arrays[: len(numeric)]])
     operands = [on_backend(be, item.operand, dtype) for item in numeric]
 
-    n, first = places[len(designs)].rows(series[0].shape), len(designs)
-    if x is not None:
-        # x joins the predictors, ahead of y.
-        places.insert(first, places.pop(first + 1))
-        operands.insert(first, operands.pop(first + 1))
-        first += 1
     exact: tuple[bool, ...] = ()
-    for operand, place in zip(operands[:first], places, strict=False):
-        exact += (operand.is_exact(be, dtype),) * (
-            operand.values.shape[-1] if place.has_columns else 1
-        )
+    for operand, width in zip(operands, widths, strict=False):
+        exact += (operand.is_exact(be, dtype),) * width
     if not exact and not intercept:
         raise ValueError("X has no columns and intercept is False, so there is nothing to fit")
     if len(exact) > MOST_COLUMNS and not (either_side and n <= MOST_COLUMNS):
@@ -186,11 +176,11 @@ def prepare(
         be,
         Data(tuple(operands[:first]), *operands[first:]),
         None if codes is None else codes_on(be, codes.values, count),
-        Layout(tuple(places), ndim),
+        Layout(places, ndim),
         Model(intercept, omit, dtype, exact, axis),
         covariance,
         n,
-        (x or designs[-1]).columns,
-        library,
+        predictors[-1].columns,
+        libraries[0] if libraries else None,
         lazy,
     )

@@ -1,12 +1,17 @@
 """The shape rules: where each argument's rows are, and what was meant if they do not match."""
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from manyfit._backends import Backend
-from manyfit._inputs.arrays import Argument
 from manyfit._tree import Array, Shape
+
+
+class Named(NamedTuple):
+    name: str
+    shape: Shape
 
 
 class Place(NamedTuple):
@@ -26,37 +31,53 @@ class Place(NamedTuple):
     def arrange(self, be: Backend, array: Array, ndim: int) -> Array:
         """`array` as (..., n, c), with `ndim` batch axes."""
         if self.has_columns:
-            return (
-                array if array.ndim == ndim + 2 else array[(*[None] * (ndim + 2 - array.ndim), ...)]
-            )
-        array = array[(*[None] * (ndim + 1 - array.ndim), ..., None)]
+            absent = ndim + 2 - array.ndim
+            return array[(None,) * absent + (...,)] if absent else array
+        array = array[(None,) * (ndim + 1 - array.ndim) + (..., None)]
         return array if self.axis == -1 else be.xp.moveaxis(array, self.axis - 1, -2)
 
 
-def from_end(axis: int, ndim: int, name: str) -> int:
+def as_axis(axis: int) -> int:
     try:
-        axis = operator.index(axis)
+        return operator.index(axis)
     except TypeError:
         raise TypeError(f"axis must be an integer, not {axis!r}") from None
+
+
+def from_end(axis: int, ndim: int, name: str) -> int:
+    axis = as_axis(axis)
     if not -ndim <= axis < ndim:
         raise ValueError(f"axis={axis} is out of range for {name}, which has {ndim} axes")
     return axis % ndim - ndim
 
 
-def design_place(design: Argument) -> Place:
+def design_place(design: Named) -> Place:
     if not design.shape:
         raise ValueError(f"{design.name} is a scalar, but must be (n,), (n, p) or (..., n, p)")
     return Place(-1, len(design.shape) > 1)
 
 
-def locate(
-    designs: Sequence[Argument], series: Sequence[Argument], axis: int
-) -> tuple[list[Place], int, int]:
-    """The places of `designs` (..., n, p) and `series`, of which y is the first.
+class Located(NamedTuple):
+    places: tuple[Place, ...]
+    #: The number of batch axes, of rows, and of columns in each predictor argument.
+    ndim: int
+    n: int
+    widths: tuple[int, ...]
+    #: From the end.
+    axis: int
 
-    Also returns the number of batch axes, and `axis` from the end.
+
+@functools.lru_cache(maxsize=256)
+def locate(
+    shapes: tuple[tuple[str, Shape], ...], leading: int, response: int, axis: int
+) -> Located:
+    """Where the rows of named arguments are. The `leading` ones are designs (..., n, p).
+
+    The predictors end before y, which is number `response`.
     """
-    y = series[0]
+    arguments = [Named(*pair) for pair in shapes]
+    y, designs = arguments[response], arguments[:leading]
+    series = [y, *arguments[leading:response], *arguments[response + 1 :]]
     for item in series:
         if not item.shape:
             raise ValueError(f"{item.name} is a scalar, but must have one value per observation")
@@ -77,11 +98,10 @@ def locate(
                     f"{item.name} {item.shape} must have no batch axes or as many as {widest.name} "
                     f"{widest.shape} when axis is not the last: add axes of size 1"
                 )
-    arguments = [*designs, *series]
     places = [design_place(item) for item in designs]
-    places += [Place(axis if len(item.shape) > 1 else -1) for item in series]
+    places += [Place(axis if len(item.shape) > 1 else -1) for item in arguments[leading:]]
 
-    n = places[len(designs)].rows(y.shape)
+    n = places[response].rows(y.shape)
     batches = []
     for item, place in zip(arguments, places, strict=True):
         if place.rows(item.shape) != n:
@@ -92,7 +112,9 @@ def locate(
         batches.append(place.batch(item.shape))
     if any(batches):
         check_broadcast([f"{a.name} {a.shape}" for a in arguments], batches)
-    return places, max(map(len, batches)), axis
+    pairs = zip(arguments[:response], places, strict=False)
+    widths = tuple(item.shape[-1] if place.has_columns else 1 for item, place in pairs)
+    return Located(tuple(places), max(map(len, batches)), n, widths, axis)
 
 
 def check_broadcast(names: Sequence[str], batches: Sequence[Shape]) -> None:
@@ -106,7 +128,7 @@ def check_broadcast(names: Sequence[str], batches: Sequence[Shape]) -> None:
             )
 
 
-def _suggestion(item: Argument, place: Place, y: Argument, n: int) -> str:
+def _suggestion(item: Named, place: Place, y: Named, n: int) -> str:
     rows, name = place.rows(item.shape), item.name
     call = {"X": "ols(X, {})", "x": "line(x, {})"}.get(name, "{}")
     if len(y.shape) > 1 and y.shape[-1] == 1 and y.shape[-2] == rows:

@@ -81,6 +81,8 @@ def side_by_side(columns: Sequence[Operand], n: int) -> Operand:
 
 def argument(name: str, value: Any, columns: Sequence[Any] | None = None) -> Argument:
     """Any argument. Of a table, `columns` are taken if given."""
+    if type(value) is np.ndarray and value.dtype.kind == "f":
+        return Argument(name, Operand(value))
     if isinstance(value, Argument):
         return value
     library = table_library(value)

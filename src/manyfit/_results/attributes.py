@@ -1,5 +1,6 @@
 """Attributes that are computed from a solution whenever they are read."""
 
+import functools
 from typing import Any
 
 from manyfit._backends import Backend
@@ -21,11 +22,11 @@ def with_statistics(be: Backend, solution: Solution, *rest: Any) -> Any:
     return rest[-1](Statistics(be, solution), *rest[:-1])
 
 
-def working_size(solution: Solution, name: str, last: bool) -> int:
-    k = 1 if last else solution.response.params.shape[-1]
-    if "pvalue" in name:
-        return k * (k + 6)
-    return 2 * k * k + 2 if name in ("stderr", "tvalue", "conf_int", "cov", "vif", "f") else k + 3
+@functools.lru_cache(maxsize=1024)
+def reading_of(name: str, last: bool, k: int) -> Reading:
+    k = 1 if last else k
+    size = 2 * k * k + 2 if name in ("stderr", "tvalue", "conf_int", "cov", "vif", "f") else k + 3
+    return Reading(statistic, (name, last), k * (k + 6) if "pvalue" in name else size)
 
 
 def attribute(name: str, doc: str, *, last: bool = False, whole: bool = False) -> Any:
@@ -34,6 +35,6 @@ def attribute(name: str, doc: str, *, last: bool = False, whole: bool = False) -
     def get(self: Any) -> Array:
         if whole:
             self._require_all(name)
-        return self._read(Reading(statistic, (name, last), working_size(self._tree, name, last)))
+        return self._read(reading_of(name, last, self._tree.response.params.shape[-1]))
 
     return property(get, doc=doc)

@@ -80,8 +80,11 @@ class Result:
 
     def _read(self, reading: "Reading", *arguments: Any) -> Any:
         """Compute something from this result and arrays that have the same batch axes."""
-        be = backend_of(self._anchor, *leaves(arguments)) if arguments else self._be
-        ndim = self._anchor.ndim
+        anchor = self._anchor
+        be, ndim = (
+            backend_of(anchor, *leaves(arguments)) if arguments else backend_of(anchor),
+            anchor.ndim,
+        )
         return tree_map(be.export, be.run(read, (reading, ndim), ndim, self._tree, *arguments))
 
     def broadcast(self) -> Self:

@@ -10,7 +10,7 @@ from manyfit._inputs.options import tail_of
 from manyfit._inputs.shapes import Place, check_broadcast
 from manyfit._inputs.tables import argument
 from manyfit._results import frames, text
-from manyfit._results.attributes import attribute, statistic, with_statistics, working_size
+from manyfit._results.attributes import attribute, reading_of, with_statistics
 from manyfit._results.base import Labels, Reading, Result, with_ndim
 from manyfit._results.hypothesis import TestResult
 from manyfit._results.newdata import new_design, new_series, on_new_rows
@@ -103,9 +103,7 @@ class Fit(Result):
 
     def _interval(self, name: str, level: float) -> Array:
         tail = with_ndim(self._be.asarray(tail_of(level), self._dtype), 0, len(self.shape))
-        return self._read(
-            Reading(statistic, (name, False), working_size(self._tree, name, False)), tail
-        )
+        return self._read(reading_of(name, False, self._k), tail)
 
     def conf_int(self, level: float = 0.95) -> Array:
         """(k, 2) Confidence intervals for `params`."""

@@ -4,7 +4,7 @@ from typing import Any
 
 from manyfit._backends import Backend, backend_of
 from manyfit._inputs.arrays import Argument, is_lazy, on_backend, table_library, working_dtype
-from manyfit._inputs.shapes import Place, check_broadcast, design_place, from_end
+from manyfit._inputs.shapes import Named, Place, check_broadcast, design_place, from_end
 from manyfit._inputs.tables import argument
 from manyfit._results.base import Labels, Reading, Result, read, with_ndim
 from manyfit._tree import Array, DType, tree_map
@@ -14,7 +14,7 @@ def new_design(labels: Labels, X: Any, p: int) -> tuple[Argument, Place]:
     if labels.encoder is not None:
         X = labels.encoder(X)
     design = argument("X", X, labels.columns)
-    place = design_place(design)
+    place = design_place(Named(design.name, design.shape))
     columns = design.shape[-1] if place.has_columns else 1
     if columns != p:
         cure = ". For one new row, pass X[None]" if design.shape == (p,) else ""

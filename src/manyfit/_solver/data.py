@@ -26,6 +26,8 @@ class Operand(NamedTuple):
 
     def parts(self, be: Backend, dtype: DType) -> tuple[Array, Array | None]:
         """The values in `dtype`, and what that conversion lost."""
+        if self.values.dtype == dtype:
+            return self.values, self.low
         high = be.cast(self.values, dtype)
         bits = self._wide_bits(be, dtype)
         if not bits:
@@ -58,7 +60,7 @@ class Data(NamedTuple):
 
     @property
     def operands(self) -> list[Operand]:
-        return [operand for operand in (*self.x, self.y, self.weights) if operand is not None]
+        return [*self.x, *filter(None, self[1:])]
 
     def has_low_parts(self, be: Backend, dtype: DType) -> bool:
         return any(op.is_exact(be, dtype) for op in (*self.x, self.y) if op is not None)

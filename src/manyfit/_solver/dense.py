@@ -1,6 +1,6 @@
 """Solve a batch of fits that have n rows each."""
 
-import math
+import functools
 
 from manyfit._backends import Backend
 from manyfit._backends.blocks import Load
@@ -12,7 +12,7 @@ from manyfit._solver.piece import WIDEST_PRODUCT_TABLE, Counts, Moments, Origins
 from manyfit._solver.precondition import Preconditioner, precondition, restore
 from manyfit._solver.rows import DenseRows, dense_piece_length, row_loads
 from manyfit._solver.solution import Response, Solution
-from manyfit._tree import Array, Shape, batch_shape, joint_shape, tree_map
+from manyfit._tree import Array, Shape, batch_shape, joint_shape, leaves, tree_map
 
 # The temporaries of the k x k algebra, in matrices per fit.
 SOLVE_SIZE = 3
@@ -27,12 +27,13 @@ def _solve(be: Backend, model: Model, data: Data, penalty: Array | None) -> Solu
     batch = batch_shape((data, penalty), data.ndim)
     if model.axis != -1:
         data = tree_map(lambda array: be.hold(array, model.axis), data)
-    length = dense_piece_length(be, model, data, 0 if be.is_unbounded else math.prod(batch))
-    designs = design_batch(model, data)
-    if penalty is not None:
-        designs = joint_shape(designs, penalty.shape)
-    fast = _fast_separately if designs != batch else _fast_together
-    solution = fast(be, model, length, data, penalty, batch)
+    length = dense_piece_length(be, model, data, batch)
+    if not batch:
+        solution = fast_pass(be, model, *_moments(be, model, length, data), penalty)
+    elif joint_shape(design_batch(model, data), *(a.shape for a in leaves(penalty))) == batch:
+        solution = _fast_together(be, model, length, data, penalty, batch)
+    else:
+        solution = _fast_separately(be, model, length, data, penalty, batch)
     if is_finished(be, solution):
         return solution
 
@@ -66,18 +67,20 @@ def _solve_loads(be: Backend, loads: list[Load], batch: Shape, per_fit: int) -> 
     return [(batch, per_fit), *((shape, size / be.blocks_per_solve) for shape, size in loads)]
 
 
+def _moments(be: Backend, model: Model, length: int, data: Data) -> tuple[Moments, Origins, Counts]:
+    rows = DenseRows(be, model, data, length)
+    origins = rows.middle().origins()
+    moments, counts = rows.reduce(lambda piece: (piece.moments(origins), piece.counts()))
+    return moments, origins, counts
+
+
 def dense_moments(
     be: Backend, model: Model, length: int, data: Data
 ) -> tuple[Moments, Origins, Counts]:
-    def of_block(data: Data) -> tuple[Moments, Origins, Counts]:
-        rows = DenseRows(be, model, data, length)
-        origins = rows.middle().origins()
-        moments, counts = rows.reduce(lambda piece: (piece.moments(origins), piece.counts()))
-        return moments, origins, counts
-
-    if not data.ndim:
-        return of_block(data)
-    return be.map_blocks(of_block, (data,), _moment_loads(be, model, data, length), model.dtype)
+    loads = _moment_loads(be, model, data, length)
+    return be.map_blocks(
+        functools.partial(_moments, be, model, length), (data,), loads, model.dtype
+    )
 
 
 def _can_precondition(model: Model, data: Data, length: int) -> bool:
@@ -92,8 +95,6 @@ def _fast_together(
         solution = fast_pass(be, model, *dense_moments(be, model, length, data), penalty)
         return solution if change is None else restore(be, solution, change)
 
-    if not batch:
-        return of_block(data, penalty, None)
     change, one_design = None, all(size == 1 for size in batch_shape(data.x, data.ndim))
     if (
         one_design

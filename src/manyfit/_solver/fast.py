@@ -40,8 +40,10 @@ def origin_squares(be: Backend, model: Model, origin: Array, total_weight: Array
 def is_safe(be: Backend, basis: Array, squares: Array, cost: Array) -> Array:
     """Whether each column's terms, at `cost` each, come to at most 1, and all are in range."""
     smallest = precision(be.xp, squares.dtype).smallest
-    loss = be.matvec((basis * basis).mT, cost)
-    return be.all((loss <= 1) & (squares >= smallest) & (squares <= 1 / smallest))
+    safe = be.matvec((basis * basis).mT, cost) <= 1
+    if not be.is_moderate(squares, smallest):
+        safe = safe & (squares >= smallest) & (squares <= 1 / smallest)
+    return be.all(safe)
 
 
 def solve_design(
@@ -72,9 +74,11 @@ def solve_design(
         cost = be.add_after_first(cost, noise)
     safe = is_safe(be, basis, squares, cost)
 
-    # Squares overflow to infinity, never to NaN.
-    status = xp.where(xp.isnan(be.sum(squares)), NONFINITE, flag(be, ~safe, NEEDS_CARE))
-    status = xp.where(counts.nobs == 0, TOO_FEW_ROWS, status)
+    status = flag(be, ~safe, NEEDS_CARE)
+    if not be.holds_for_all(safe) or penalty is not None:
+        # Squares overflow to infinity, never to NaN.
+        status = xp.where(xp.isnan(be.sum(squares)), NONFINITE, status)
+        status = xp.where(counts.nobs == 0, TOO_FEW_ROWS, status)
     if counts.negative_weights is not None:
         status = status | flag(be, counts.negative_weights > 0, INVALID)
     if penalty is not None:
@@ -83,7 +87,7 @@ def solve_design(
         )
     if be.differentiable:
         origin, basis = be.finite(origin), xp.where((status == 0)[..., None, None], basis, 0.0)
-    design = Design(origin, basis, xp.zeros_like(squares, dtype=xp.bool))
+    design = Design(origin, basis, be.full(squares.shape, False, xp.bool))
     return CheckedDesign(design, Tally(counts.nobs, be.finite(counts.log_weights)), squares, status)
 
 
@@ -101,7 +105,7 @@ def solve_response(
     effects = be.matvec(basis.mT, moments.xy)
     shifted = be.matvec(basis, effects)
     in_range = (yy >= limits.smallest) & (yy <= 1 / limits.smallest)
-    square = xp.where(in_range, yy, 1.0)
+    square = yy if be.holds_for_all(in_range) else xp.where(in_range, yy, 1.0)
     unit = xp.sqrt(square)
     effects /= unit[..., None]
     # Out of range this is at most 0, which fails the check unless y is all 0 too. That may be a
@@ -109,11 +113,11 @@ def solve_response(
     unexplained = be.cast(in_range, model.dtype) - be.dot(effects, effects)
     terms = (yy + be.dot(shifted * shifted, checked.squares)) / square
 
-    status = xp.where(xp.isnan(yy), checked.status | NONFINITE, checked.status)
-    status = be.mark_unless(
-        terms < unexplained * (limits.rss_loss / growth), status, NEEDS_RESIDUALS
-    )
-    status = be.mark_unless(terms <= unexplained * limits.residual_loss, status, NEEDS_CARE)
+    clear = terms < unexplained * (limits.rss_loss / growth)
+    status = be.mark_unless(clear, checked.status, NEEDS_RESIDUALS)
+    if not be.holds_for_all(clear):
+        status = xp.where(xp.isnan(yy), status | NONFINITE, status)
+        status = be.mark_unless(terms <= unexplained * limits.residual_loss, status, NEEDS_CARE)
 
     params = unshift(be, checked.design.origin, shifted, 0 if origin is None else origin)
     if origin is not None:

@@ -37,7 +37,7 @@ def factor_of(piece: Piece) -> Factor:
 
 def quick_factor(be: Backend, model: Model, data: Data) -> Factor:
     """From the moments for fits that pass the fast pass's check, and else by `factor_of`."""
-    xp, length = be.xp, dense_piece_length(be, model, data, math.prod(data.batch))
+    xp, length = be.xp, dense_piece_length(be, model, data, data.batch)
     (xx, xy, yy), origins, counts = dense_moments(be, model, length, data)
     assert xy is not None and yy is not None
     top = be.join([xx, xy[..., None]])

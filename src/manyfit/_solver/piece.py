@@ -311,10 +311,10 @@ class Piece:
         return values if self.weights is None else values * self.be.sqrt(self.weights)
 
     def moments(self, origins: Origins) -> Moments:
-        if (
-            self._y is not None
-            and not self._shares_x()
-            and design_batch(self.model, self._data) == self._data.batch
+        alone = not self._data.ndim
+        if self._y is not None and (
+            alone
+            or (not self._shares_x() and design_batch(self.model, self._data) == self._data.batch)
         ):
             return Moments.from_gram(self._gram(self._blocks(origins)))
         if self._shares_x():

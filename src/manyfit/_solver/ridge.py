@@ -67,7 +67,7 @@ def solve_ridge(be: Backend, model: Model, data: Data, alpha: Array) -> RidgeSol
 
 def _errors(be: Backend, model: Model, data: Data, solution: Solution) -> Errors:
     batch = solution.response.status.shape
-    length = dense_piece_length(be, model, data, 0 if be.is_unbounded else math.prod(batch))
+    length = dense_piece_length(be, model, data, batch)
 
     def of_piece(piece: Piece, solution: Solution) -> Errors:
         z, residuals = basis_and_residuals(piece, solution)

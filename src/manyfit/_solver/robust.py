@@ -4,7 +4,6 @@ The meat is summed in the orthonormal basis, where the bread is the identity. No
 multiplying ill-conditioned matrices together.
 """
 
-import math
 from typing import Any, NamedTuple
 
 from manyfit._backends import Backend
@@ -131,9 +130,7 @@ def _dense(
     be: Backend, options: tuple[Model, Covariance], data: Data, solution: Solution, codes: Array
 ) -> tuple[Sandwich, Array]:
     (model, covariance), batch = options, solution.response.status.shape
-    length = data.n
-    if not (covariance.couples_rows or be.is_unbounded):
-        length = dense_piece_length(be, model, data, math.prod(batch))
+    length = data.n if covariance.couples_rows else dense_piece_length(be, model, data, batch)
 
     def of_block(data: Data, solution: Solution, codes: Array) -> tuple[Sandwich, Array]:
         rows = DenseRows(be, model, data, length, clean=True)

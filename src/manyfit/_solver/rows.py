@@ -11,7 +11,7 @@ from manyfit._backends.blocks import Load
 from manyfit._backends.products import LONGEST_SUM
 from manyfit._solver.data import Data, Model
 from manyfit._solver.piece import Piece
-from manyfit._tree import Tree, tree_map
+from manyfit._tree import Shape, Tree, tree_map
 
 # Pieces have at least this many rows, so that the products in them run at full speed.
 SHORTEST_PIECE = 1024
@@ -45,10 +45,10 @@ def piece_length(n: int, most: float) -> int:
     return n // next((c for c in range(count, 2 * count) if n % c == 0), count)
 
 
-def dense_piece_length(be: Backend, model: Model, data: Data, fits: int) -> int:
-    budget = be.budget(model.dtype)
-    if budget == math.inf:
+def dense_piece_length(be: Backend, model: Model, data: Data, batch: Shape) -> int:
+    if be.is_unbounded or data.n <= 2 * SHORTEST_PIECE:
         return data.n
+    budget, fits = be.budget(model.dtype), math.prod(batch)
     # Many fits at a time keep loops long whichever axis is contiguous.
     most = max(SHORTEST_PIECE, budget / ((model.k + 1) * min(max(fits, 1), 64)))
     if be.sums_in_sequence and (fits > 1 or model.dtype == be.float32):

@@ -50,7 +50,8 @@ class Statistics:
         return self.flagged(FULL_LEVERAGE | bits), self._df_inference <= 0
 
     def _per_term(self, values: Array, *gaps: Array) -> Array:
-        return self.unless(values, self.design.aliased, *(gap[..., None] for gap in gaps))
+        present = [gap[..., None] for gap in gaps if self.be.may_hold(gap)]
+        return self.unless(values, self.design.aliased, *present)
 
     # Counts
 
@@ -240,11 +241,8 @@ class Statistics:
         """
         be, design, unit = self.be, self.design, self.response.unit[..., None]
         rows, origin = design.live_basis(be), design.origin
-        scale, safe = (
-            be.constant(be.diagonal(design.basis)),
-            precision(self.xp, self.dtype).smallest ** 0.25,
-        )
-        if be.may_hold((scale < safe) | (scale > 1 / safe)):
+        scale = be.constant(be.diagonal(design.basis))
+        if not be.is_moderate(scale, precision(self.xp, self.dtype).smallest ** 0.25):
             scale = be.only(scale != 0, scale, 1)
             rows, unit = rows * (1 / scale)[..., None], unit * scale
             origin = None if origin is None else origin * (scale[..., 1:] / scale[..., :1])
