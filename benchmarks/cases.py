@@ -17,7 +17,7 @@ from statsmodels.stats.outliers_influence import variance_inflation_factor
 import manyfit as mf
 from benchmarks.data import read, realistic, with_ones
 from benchmarks.harness import Peer
-from benchmarks.peers import jax_peers
+from benchmarks.peers import jax_peers, polars_ds_peer
 
 WINDOW = 30
 
@@ -257,11 +257,11 @@ CASES = {
     "`grouped`": Case(
         lambda s: read(mf.grouped(*s.groups, s.count)),
         lambda h: _with_errors(_ols(h)),
-        _solvers(lambda h: np.ones_like(h.y)),
+        lambda s: {"polars-ds": polars_ds_peer(*s.long)},
     ),
     "`rolling`": Case(lambda s: _rolled(s, WINDOW), lambda h: _their_rolled(h, window=WINDOW)),
     "`rolling`, expanding": Case(
-        lambda s: _rolled(s, None), lambda h: _their_rolled(h, expanding=True)
+        lambda s: _rolled(s, None), lambda h: _their_rolled(h, expanding=True, min_nobs=WINDOW)
     ),
     "`diagnose`": Case(_diagnostics, _their_diagnostics),
     "`compare`": Case(

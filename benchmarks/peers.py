@@ -75,16 +75,15 @@ def jax_peers(A, y):
     return peers
 
 
-def polars_ds_peer(X, y):
+def polars_ds_peer(X, y, codes):
     import polars as pl
     import polars_ds as pds
 
-    fits, n, p = X.shape
-    names = [f"x{i}" for i in range(p)]
+    names = [f"x{i}" for i in range(X.shape[-1])]
     columns = {name: X[..., i].ravel() for i, name in enumerate(names)}
-    frame = pl.DataFrame(
-        {**columns, "y": y.ravel(), "g": np.repeat(np.arange(fits), n)}
-    ).set_sorted("g")
+    frame = pl.DataFrame({**columns, "y": y.ravel(), "g": codes})
+    if frame["g"].is_sorted():
+        frame = frame.set_sorted("g")
 
     def run():
         pds.config.LIN_REG_EXPR_F64 = X.dtype == np.float64
@@ -120,7 +119,7 @@ def cpu_peers(X, y):
                 tidy=lambda fit: np.column_stack([fit.intercept, fit.slope]),
             )
     if installed("polars_ds"):
-        peers["polars-ds"] = polars_ds_peer(X, y)
+        peers["polars-ds"] = polars_ds_peer(X, y, np.repeat(np.arange(len(y)), y.shape[1]))
     return peers | (jax_peers(A, y) if installed("jax") else {})
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from manyfit._backends.indexed import IndexedBackend
-from manyfit._backends.products import Shifted
+from manyfit._backends.products import LONGEST_SUM, Shifted
 from manyfit._tree import Array, Shape, joint_shape
 
 # Below this many rows, loops along the rows are too short and run across the batch instead.
@@ -73,6 +73,11 @@ def _inverse(upper: Array) -> Array:
     return inverse
 
 
+def _has_long_runs(codes: Array) -> bool:
+    """A guess from a sample. Runs are summed several times faster than scattered rows."""
+    return codes.size >= SMALL and np.count_nonzero(codes[1:1025] != codes[:1024]) < 128
+
+
 class NumpyProducts(IndexedBackend):
     sums_in_sequence = True
 
@@ -119,6 +124,11 @@ class NumpyProducts(IndexedBackend):
         # BLAS has a cost per call, and a lock that threads queue for.
         if b.shape[-2] == 1 and a.shape[:-2] == b.shape[:-2] and runs_along_last_axis(a):
             return self.dot(a, b)[..., None]
+        width, n = a.shape[-2:]
+        if b.shape[-2] == 1 and a.size == width * n and 0 < width <= 4 and n <= LONGEST_SUM:
+            # A product with so few shared columns would spend its time packing `b`.
+            sums = np.stack([b[..., 0, :] @ column for column in a.reshape(width, n)])
+            return sums.transpose(*range(1, sums.ndim), 0)[..., None]
         return super().cross(a, b)
 
     def combine(self, matrix: Array, columns: Array) -> Array:
@@ -157,9 +167,13 @@ class NumpyProducts(IndexedBackend):
         return np.bincount(codes, minlength=count)
 
     def segment_sum(self, values: Array, codes: Array, count: int) -> Array:
-        if values.ndim != 2 or codes.size < SMALL:
+        if values.ndim != 2 or codes.size < 4 * len(values):
             return super().segment_sum(values, codes, count)
-        sums = np.empty((len(values), count), values.dtype)
+        dtype = values.dtype
+        if _has_long_runs(codes):
+            starts = np.flatnonzero(np.concat([[True], codes[1:] != codes[:-1]]))
+            values, codes = np.add.reduceat(values, starts, -1), codes[starts]
+        sums = np.empty((len(values), count), dtype)
         for total, series in zip(sums, values, strict=True):
             total[...] = np.bincount(codes, series, count)
         return sums

@@ -103,10 +103,11 @@ class NumpyBackend(NumpyGram):
         return map_threaded(function, items)
 
     def reduce(self, part: Callable[[Any], Tree], count: Any, combine: Combine) -> Tree:
-        # Short runs keep an interrupt prompt, and few of them keep the partial results small.
-        length = min(-(-count // thread_count()), max(64, math.isqrt(count)))
+        # Short runs keep an interrupt prompt, and float32 sums accurate.
+        length = min(-(-count // thread_count()), 64)
         runs = [range(start, min(start + length, count)) for start in range(0, count, length)]
-        totals = self._each(lambda run: self._pairwise(map(part, run), combine), runs)
+        merge = functools.partial(self.merge, combine)
+        totals = self._each(lambda run: functools.reduce(merge, map(part, run)), runs)
         return self._pairwise(totals, combine)
 
     def is_none(self, mask: Array) -> bool:
