@@ -171,6 +171,10 @@ class Backend(Products):
         """False only if `mask` is false everywhere, and finding that out is cheap."""
         return True
 
+    def widened(self, mask: Array, condition: Array, more: Callable[[], Array]) -> Array:
+        """`mask | more()`, where `more` is costly, and false unless `condition` holds anywhere."""
+        return mask | more() if self.may_hold(condition) else mask
+
     def holds_for_all(self, mask: Array) -> bool:
         """True only if `mask` is true everywhere, and finding that out is cheap."""
         return False

@@ -10,7 +10,7 @@ from jax import lax
 
 from manyfit._backends.jax_arrays import JaxArrays
 from manyfit._backends.products import LONGEST_SUM, Scaling, Shifted
-from manyfit._tree import Array, DType, joint_shape
+from manyfit._tree import Array, DType, joint_shape, leaves, tree_map
 
 # Up to this many columns, one fused reduction of all products beats a matrix product.
 FEW_COLUMNS = 9
@@ -18,6 +18,8 @@ FEW_COLUMNS = 9
 FUSED_ROWS = 256
 # An axis of up to this many entries is unrolled.
 SHORT = 6
+NARROWEST_STRIP = 48
+NARROWEST_FOR_LAPACK = 21
 
 
 class JaxProducts(JaxArrays):
@@ -43,6 +45,9 @@ class JaxProducts(JaxArrays):
     def all(self, mask: Array) -> Array:
         entries = self._entries(mask)
         return functools.reduce(jnp.logical_and, entries) if entries else jnp.all(mask, axis=-1)
+
+    def any_column(self, mask: Array) -> Array:
+        return ~self.all(~mask.mT)[..., None, :]
 
     def running_sum(self, values: Array, reverse: bool = False) -> Array:
         if not self.on_cpu:
@@ -76,19 +81,28 @@ class JaxProducts(JaxArrays):
         return super().cross(a, b)
 
     def combine(self, matrix: Array, columns: Array) -> Array:
-        if matrix.shape[-1] == 1 and self._fuses(matrix, columns):
+        k, single = matrix.shape[-2], matrix.shape[-1] == 1
+        if single and 0 < k <= FEW_COLUMNS and matrix.shape[:-2] == columns.shape[:-2]:
+            terms = [matrix[..., i, :, None] * columns[..., i, None, :] for i in range(k)]
+            return functools.reduce(jnp.add, terms)
+        if single and self._fuses(matrix, columns):
             return self.dot(matrix.mT, columns.mT)[..., None, :]
         return super().combine(matrix, columns)
 
     def gram(self, blocks: Sequence[Shifted], ones: bool, scaling: Scaling = Scaling()) -> Array:
-        if scaling.keep is not None or scaling.root is not None:
-            blocks, ones = [(self.scaled(self.stack(blocks, ones), scaling), None)], False
         if sum(values.shape[-2] for values, _ in blocks) > FEW_COLUMNS:
-            return self._wide_gram(blocks, ones)
-        parts = [self.stack([block], False) for block in blocks]
-        columns = [part[..., i, :] for part in parts for i in range(part.shape[-2])]
-        if not columns:
-            return super().gram(blocks, ones)
+            return self._wide_gram(blocks, ones, scaling)
+        # Columns are cut before they are shifted, or XLA would store them.
+        parts = [
+            self.stack([(values[..., i : i + 1, :], shift if shift is None else shift[..., i : i + 1])], False)
+            for values, shift in blocks
+            for i in range(values.shape[-2])
+        ]
+        if not parts:
+            return super().gram(blocks, ones, scaling)
+        if ones and leaves(scaling):
+            parts, ones = [jnp.ones_like(parts[0]), *parts], False
+        columns = [self.scaled(part, scaling)[..., 0, :] for part in parts]
         shape = joint_shape(*(column.shape for column in columns))
         columns = [jnp.broadcast_to(column, shape) for column in columns]
         pairs = [(i, j) for i in range(len(columns)) for j in range(i + 1)]
@@ -102,39 +116,58 @@ class JaxProducts(JaxArrays):
         gram = jnp.stack([entries[max(i, j), min(i, j)] for i in range(size) for j in range(size)])
         return jnp.moveaxis(gram.reshape(size, size, *shape[:-1]), (0, 1), (-2, -1))
 
-    def _wide_gram(self, blocks: Sequence[Shifted], ones: bool) -> Array:
+    def _wide_gram(self, blocks: Sequence[Shifted], ones: bool, scaling: Scaling) -> Array:
         """X keeps its layout, and meets the ones and y in a thin product of their own."""
         # XLA vectorises the subtraction only if the origin is an array of its own.
         blocks = [(values, self.pin(shift)) for values, shift in blocks]
-        if len(blocks) != 2 or blocks[0][0].shape[:-2] != blocks[1][0].shape[:-2]:
-            return super().gram(blocks, ones)
+        batches = [array.shape[:-2] for array in (*(v for v, _ in blocks), *leaves(scaling))]
+        if len(blocks) != 2 or not batches[0] == batches[1] == joint_shape(*batches):
+            return super().gram(blocks, ones, scaling)
         values, shift = blocks[0]
         if isinstance(values.shape[-1], int) and values.shape[-1] > LONGEST_SUM:
-            return self._tall_gram(blocks, ones)
+            return self._tall_gram(blocks, ones, scaling)
         rows = values.mT if shift is None else values.mT - shift[..., None, :]
-        wide, thin = self.pin(rows).mT, self.stack(blocks[1:], ones)
+        wide = self.pin(self.scaled(rows, tree_map(jnp.matrix_transpose, scaling))).mT
+        thin = self.scaled(self.stack(blocks[1:], ones), scaling)
         side, corner = self.cross(thin, wide), self.dot(thin[..., None, :], thin[..., None, :, :])
         middle = jnp.concat(
-            [side[..., :ones, :], self.cross(wide, wide), side[..., ones:, :]], axis=-2
+            [side[..., :ones, :], self._square(wide), side[..., ones:, :]], axis=-2
         )
         edges = jnp.concat([corner[..., :ones, :], side.mT, corner[..., ones:, :]], axis=-2)
         return jnp.concat([edges[..., :ones], middle, edges[..., ones:]], axis=-1)
 
-    def _tall_gram(self, blocks: Sequence[Shifted], ones: bool) -> Array:
+    def _square(self, columns: Array) -> Array:
+        """XLA has no symmetric product. Strips of many columns skip most of one triangle."""
+        width = columns.shape[-2]
+        if width < 4 * NARROWEST_STRIP:
+            return self.cross(columns, columns)
+        strips = [s.mT for s in self.pin(jnp.array_split(columns.mT, 4, axis=-1))]
+        upper = {(i, j): self.cross(strips[i], strips[j]) for j in range(4) for i in range(j + 1)}
+        return jnp.block([[upper[i, j] if i <= j else upper[j, i].mT for j in range(4)] for i in range(4)])
+
+    def _tall_gram(self, blocks: Sequence[Shifted], ones: bool, scaling: Scaling) -> Array:
         """Tiles of rows as a batch. They are cut before transposing, which XLA would carry out."""
         n = blocks[0][0].shape[-1]
         tiles = -(-n // LONGEST_SUM)
         whole = n - n % tiles
 
-        def tiled(values: Array, shift: Array | None) -> Shifted:
+        def tiled(values: Array) -> Array:
             shape = (*values.shape[:-2], tiles, whole // tiles, values.shape[-2])
-            rows = values.mT[..., :whole, :].reshape(shape)
-            return rows.mT, None if shift is None else shift[..., None, :]
+            return values.mT[..., :whole, :].reshape(shape).mT
 
-        total = jnp.sum(self._wide_gram([tiled(*block) for block in blocks], ones), axis=-3)
+        parts = [(tiled(v), None if shift is None else shift[..., None, :]) for v, shift in blocks]
+        total = jnp.sum(self._wide_gram(parts, ones, tree_map(tiled, scaling)), axis=-3)
         if whole == n:
             return total
-        return total + self._wide_gram([(v[..., whole:], shift) for v, shift in blocks], ones)
+        rest = [(values[..., whole:], shift) for values, shift in blocks]
+        return total + self._wide_gram(rest, ones, tree_map(lambda a: a[..., whole:], scaling))
+
+    def inverse_root(self, gram: Array) -> Array | None:
+        if not self.on_cpu or self.distributed or gram.shape[-1] < NARROWEST_FOR_LAPACK:
+            return None
+        lower = lax.linalg.cholesky(gram, symmetrize_input=False)
+        eye = jnp.broadcast_to(self.eye(gram.shape[-1], gram.dtype), gram.shape)
+        return lax.linalg.triangular_solve(lower, eye, left_side=True, lower=True, transpose_a=True)
 
     def segment_sum(self, values: Array, codes: Array, count: int) -> Array:
         rows = jnp.moveaxis(values, -1, 0)

@@ -7,7 +7,9 @@ from manyfit._inputs.arrays import Argument, is_lazy, on_backend, table_library,
 from manyfit._inputs.shapes import Named, Place, check_broadcast, design_place, from_end
 from manyfit._inputs.tables import argument
 from manyfit._results.base import Labels, Reading, Result, read, with_ndim
-from manyfit._tree import Array, DType, tree_map
+from manyfit._solver.data import Data, Operand
+from manyfit._solver.rows import row_loads
+from manyfit._tree import Array, DType, batch_shape, tree_map
 
 
 def new_design(labels: Labels, X: Any, p: int) -> tuple[Argument, Place]:
@@ -80,12 +82,21 @@ def on_new_rows(
     operands = tuple(on_backend(be, item.operand, dtype) for item, _ in items)
     tail = None if tail is None else be.asarray(tail, dtype)
     plan = (
-        reading._replace(size=reading.size * m),
+        reading,
         tuple(where for _, where in items),
         (len(shape), ndim),
         from_end(axis, ndim + 1, "the result") if x.shape else None,
     )
     return tree_map(be.export, be.run(_arranged, plan, None, tree, operands, tail))
+
+
+def _in_blocks(be: Backend, reading: Reading, tree: Any, x: tuple[Operand], *more: Any) -> Any:
+    """Unlike other statistics, these are large enough to need blocks on every back end."""
+    trees, ndim = (tree, x, *more), x[0].values.ndim - 2
+    size = reading.size * x[0].values.shape[-2]
+    plan = (reading._replace(size=0), ndim)
+    loads = [(batch_shape(trees, ndim), size), *row_loads(Data(x, None), 2 * x[0].values.shape[-2])]
+    return be.map_blocks(lambda *block: read(be, plan, *block), trees, loads, be.default_float)
 
 
 def _arranged(be: Backend, plan: Any, tree: Any, operands: Any, tail: Array | None) -> Any:
@@ -95,5 +106,6 @@ def _arranged(be: Backend, plan: Any, tree: Any, operands: Any, tail: Array | No
         for operand, place in zip(operands, places, strict=True)
     )
     more = () if tail is None else (with_ndim(tail, 0, ndim), weights[0] if weights else None)
-    values: Any = be.run(read, (reading, ndim), ndim, with_ndim(tree, have, ndim), (x,), *more)
+    arguments = (with_ndim(tree, have, ndim), (x,), *more)
+    values: Any = be.run_blocked(_in_blocks, reading, ndim, *arguments)
     return tree_map(lambda a: a[..., 0] if axis is None else be.xp.moveaxis(a, -1, axis), values)

@@ -22,8 +22,9 @@ def new_rows(
         if operand.missing is not None:
             unknown = unknown | xp.any(operand.missing, axis=-1)
     columns = be.finite(columns)
-    if design.basis is not None and be.may_hold(design.aliased):
-        unknown = unknown | _breaks_dependence(be, *be.constant((design, columns)))
+    if design.basis is not None:
+        fixed = be.constant((design, columns))
+        unknown = be.widened(unknown, design.aliased, lambda: _breaks_dependence(be, *fixed))
     return columns, unknown
 
 
