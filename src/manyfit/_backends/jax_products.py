@@ -94,7 +94,10 @@ class JaxProducts(JaxArrays):
             return self._wide_gram(blocks, ones, scaling)
         # Columns are cut before they are shifted, or XLA would store them.
         parts = [
-            self.stack([(values[..., i : i + 1, :], shift if shift is None else shift[..., i : i + 1])], False)
+            self.stack(
+                [(values[..., i : i + 1, :], shift if shift is None else shift[..., i : i + 1])],
+                False,
+            )
             for values, shift in blocks
             for i in range(values.shape[-2])
         ]
@@ -130,9 +133,7 @@ class JaxProducts(JaxArrays):
         wide = self.pin(self.scaled(rows, tree_map(jnp.matrix_transpose, scaling))).mT
         thin = self.scaled(self.stack(blocks[1:], ones), scaling)
         side, corner = self.cross(thin, wide), self.dot(thin[..., None, :], thin[..., None, :, :])
-        middle = jnp.concat(
-            [side[..., :ones, :], self._square(wide), side[..., ones:, :]], axis=-2
-        )
+        middle = jnp.concat([side[..., :ones, :], self._square(wide), side[..., ones:, :]], axis=-2)
         edges = jnp.concat([corner[..., :ones, :], side.mT, corner[..., ones:, :]], axis=-2)
         return jnp.concat([edges[..., :ones], middle, edges[..., ones:]], axis=-1)
 
@@ -143,7 +144,9 @@ class JaxProducts(JaxArrays):
             return self.cross(columns, columns)
         strips = [s.mT for s in self.pin(jnp.array_split(columns.mT, 4, axis=-1))]
         upper = {(i, j): self.cross(strips[i], strips[j]) for j in range(4) for i in range(j + 1)}
-        return jnp.block([[upper[i, j] if i <= j else upper[j, i].mT for j in range(4)] for i in range(4)])
+        return jnp.block(
+            [[upper[i, j] if i <= j else upper[j, i].mT for j in range(4)] for i in range(4)]
+        )
 
     def _tall_gram(self, blocks: Sequence[Shifted], ones: bool, scaling: Scaling) -> Array:
         """Tiles of rows as a batch. They are cut before transposing, which XLA would carry out."""
@@ -168,6 +171,16 @@ class JaxProducts(JaxArrays):
         lower = lax.linalg.cholesky(gram, symmetrize_input=False)
         eye = jnp.broadcast_to(self.eye(gram.shape[-1], gram.dtype), gram.shape)
         return lax.linalg.triangular_solve(lower, eye, left_side=True, lower=True, transpose_a=True)
+
+    # XLA gathers and scatters whole rows at the cost of single values.
+
+    def to_rows(self, values: Array, codes: Array) -> Array:
+        return self.take(values, codes, 0).mT
+
+    def segment_columns(self, blocks: Sequence[Shifted], ones: bool, scaling: Scaling) -> Array:
+        rows = jnp.concat([self.stack([block], False).mT for block in blocks], axis=-1)
+        rows = jnp.pad(rows, ((0, 0), (int(ones), 0)), constant_values=1)
+        return self.pin(self.scaled(rows, tree_map(jnp.matrix_transpose, scaling))).mT
 
     def segment_sum(self, values: Array, codes: Array, count: int) -> Array:
         rows = jnp.moveaxis(values, -1, 0)

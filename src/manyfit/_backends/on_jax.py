@@ -146,7 +146,9 @@ class JaxBackend(JaxProducts):
     def widened(self, mask: Array, condition: Array, more: Callable[[], Array]) -> Array:
         more = jax.jit(more)
         nothing = jnp.zeros(jax.eval_shape(more).shape, bool)
-        return mask | lax.cond(jnp.any(condition), lambda: self._vary(more()), lambda: self._vary(nothing))
+        return mask | lax.cond(
+            jnp.any(condition), lambda: self._vary(more()), lambda: self._vary(nothing)
+        )
 
     def select(self, mask: Array, size: int) -> tuple[Any, Callable[[Any], tuple[Array, Any]]]:
         # `nonzero` would take a running sum of the whole mask. Bits make that 32 times shorter.

@@ -149,6 +149,14 @@ class Products(Arrays):
         """
         return None
 
+    def to_rows(self, values: Array, codes: Array) -> Array:
+        """Columns (c, n) that hold, on each row, the `values` (count, c) of its segment."""
+        return self.take(values.mT, codes, -1)
+
+    def segment_columns(self, blocks: Sequence[Shifted], ones: bool, scaling: Scaling) -> Array:
+        """The scaled `stack`, laid out for `segment_sum`."""
+        return self.scaled(self.stack(blocks, ones), scaling)
+
     def segment_sum(self, values: Array, codes: Array, count: int) -> Array:
         """Sums (..., count) of `values` (..., n) by `codes` (n,), which are below `count`."""
         return self._segments(values, codes, count, self.xp.add, 0)

@@ -45,7 +45,7 @@ class GroupPiece(Piece):
         super().__init__(be, grouping.model, data, clean, present)
 
     def spread(self, values: Array) -> Array:
-        return self.be.take(values.mT, self._sources, -1)
+        return self.be.to_rows(values, self._sources)
 
     def _sums(self, values: Array) -> Array:
         return self.be.segment_sum(values, self.codes, self._groups + 1)[..., :-1]
@@ -99,7 +99,7 @@ class GroupPiece(Piece):
 
     def _gram(self, blocks: list[Shifted]) -> Array:
         be, ones = self.be, self.model.intercept and self.keep is None
-        columns = be.scaled(be.stack(blocks, self.model.intercept and not ones), self._scaling())
+        columns = be.segment_columns(blocks, self.model.intercept and not ones, self._scaling())
         sums = [self._sums(products) for products in pair_products(columns)]
         if ones:
             sums = [be.cast(self._sizes, columns.dtype)[None, :], self._sums(columns), *sums]
@@ -127,7 +127,8 @@ class GroupRows:
             most = max(SHORTEST_PIECE, be.budget(model.dtype) / (model.k + 1), count)
             self.length = piece_length(data.n, most)
             return
-        slots = index[0].shape[0]
+        # Work that does not depend on the index would be hoisted out of a loop that never runs.
+        slots, codes = index[0].shape[0], be.pin((codes, index))[0]
         self.length = int(max(SHORTEST_PIECE, be.repair_budget(model.dtype) / 4 / model.k, slots))
         chosen = be.scatter(be.full((count,), False, be.xp.bool), index, index[0] >= 0)
         self._slots = be.xp.cumulative_sum(be.cast(chosen, be.default_int)) - 1
