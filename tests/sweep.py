@@ -1,7 +1,7 @@
 """Generated fits against the bound in docs/accuracy.md.
 
-The tests use a few. `python tests/sweep.py 1000000 [seed]` checks that many, in about eight
-minutes on one core.
+The tests use a few. `python tests/sweep.py 1000000 [seed]` checks that many, in about a
+quarter of an hour on one core.
 """
 
 import sys
@@ -39,7 +39,7 @@ def heavy_tailed(rng, n, p, condition):
     return rng.standard_cauchy((n, p)) * (rng.random((n, p)) < 0.7) + np.log(condition)
 
 
-def bound_ratio(X, y, params, stderr, weights=None):
+def bound_ratio(X, y, params, stderr, fitted, weights=None):
     """The worst error of one fit over its bound."""
     truth, eps = exact(X, y, weights), float(np.finfo(X.dtype).eps)
     root = np.sqrt(np.ones(len(y)) if weights is None else weights.astype(float))[:, None]
@@ -55,13 +55,15 @@ def bound_ratio(X, y, params, stderr, weights=None):
     # What rounding the data once more could do.
     params_limit = eps * unscaled * (PARAMS_BOUND[X.dtype] * terms + condition * truth.rss**0.5)
     stderr_limit = eps * truth.stderr * (STDERR_BOUND[X.dtype] + condition + terms / truth.rss**0.5)
+    fitted_error = np.linalg.norm((fitted - truth.params[0] - X @ truth.params[1:]) * root[:, 0])
     return max(
+        fitted_error / (eps * (PARAMS_BOUND[X.dtype] * terms + condition * truth.rss**0.5)),
         np.max(np.abs(params - truth.params) / params_limit),
         np.max(np.abs(stderr - truth.stderr) / stderr_limit),
     )
 
 
-def generate(rng, fits):
+def generate(rng, fits, shared):
     dtype, p = rng.choice([np.float64, np.float32]), int(rng.integers(1, 5))
     n, eps = int(rng.integers(p + 2, 14)), np.finfo(dtype).eps
     family, conditions = (
@@ -70,6 +72,7 @@ def generate(rng, fits):
     )
     X = np.array([family(rng, n, p, condition) for condition in conditions])
     X = (X + rng.choice([0, 0, 1, 100], (fits, 1, p))) * 10.0 ** rng.integers(-3, 4, (fits, 1, p))
+    X = X[:1] if shared else X
     signal = (X / np.abs(X).max(1, keepdims=True).clip(1e-30) * rng.normal(size=(fits, 1, p))).sum(
         -1
     )
@@ -82,18 +85,72 @@ def generate(rng, fits):
     return X.astype(dtype), y.astype(dtype), weights
 
 
+def spaced(rng, length, X, y, weights):
+    """The same fits on `length` rows, of which the new ones hold large values and are removed."""
+    places = np.sort(rng.choice(length, y.shape[1], replace=False))
+    wide = [
+        rng.normal(size=(len(a), length, *a.shape[2:])) * 10 ** rng.uniform(0, 9) for a in (X, y)
+    ]
+    wide.append(np.zeros((len(y), length)))
+    for target, values in zip(wide, (X, y, 1 if weights is None else weights), strict=True):
+        target[:, places] = values
+    return [array.astype(X.dtype) for array in wide]
+
+
+def stacked(rng, X, y, weights):
+    return mf.ols(X, y, weights=weights)
+
+
+def among_many(rng, X, y, weights):
+    """Large batches are summed and factorised by other code than small ones."""
+    many = [a if a is None else np.concatenate([a] * 100) for a in (X, y, weights)]
+    return stacked(rng, *many)[: len(y)]
+
+
+def one_by_one(rng, X, y, weights):
+    return [
+        mf.ols(X[i], y[i], weights=None if weights is None else weights[i]) for i in range(len(y))
+    ]
+
+
+def with_gaps(rng, X, y, weights):
+    return stacked(rng, *spaced(rng, 40, X, y, weights))
+
+
+def as_groups(rng, X, y, weights):
+    order = rng.permutation(y.size)
+    codes = np.arange(y.size) // y.shape[1]
+    weights = None if weights is None else weights.ravel()[order]
+    return mf.grouped(X.reshape(y.size, -1)[order], y.ravel()[order], codes[order], weights=weights)
+
+
+def as_windows(rng, X, y, weights):
+    """The fits end to end, after rows that keep them from lining up with the solver's chunks."""
+    length, lead = rng.choice([y.shape[1], 40, 300, 700], p=[0.5, 0.3, 0.1, 0.1]), rng.integers(9)
+    if length > y.shape[1]:
+        X, y, weights = spaced(rng, length, X, y, weights)
+    X, y, weights = (
+        a if a is None else np.concatenate([a[0, :1]] * lead + list(a)) for a in (X, y, weights)
+    )
+    return mf.rolling(X, y, length, 1, weights=weights)[lead + length - 1 :: length]
+
+
+# Each layout, and whether its fits share one design.
+LAYOUTS = [(stacked, False), (among_many, False), (one_by_one, False), (with_gaps, False)]
+LAYOUTS += [(stacked, True), (with_gaps, True), (as_groups, False), (as_windows, False)]
+
+
 def sweep(total, seed=0):
     """The worst ratio of error to bound, and the number of fits that were ok."""
     rng, worst, checked = np.random.default_rng(seed), 0.0, 0
-    for _ in range(total // 50):
-        X, y, weights = generate(rng, 50)
-        fit = mf.ols(X, y, weights=weights)
-        params, stderr = fit.params, fit.stderr
-        for i in np.flatnonzero(fit.ok):
-            ratio = bound_ratio(
-                X[i], y[i], params[i], stderr[i], None if weights is None else weights[i]
-            )
-            worst, checked = np.maximum(worst, ratio), checked + 1
+    for turn in range(total // 50):
+        layout, shared = LAYOUTS[turn % len(LAYOUTS)]
+        X, y, weights = generate(rng, 50, shared)
+        for i, fit in enumerate(layout(rng, X, y, weights)):
+            if fit.ok:
+                design, w = X[i % len(X)], None if weights is None else weights[i]
+                ratio = bound_ratio(design, y[i], fit.params, fit.stderr, fit.predict(design), w)
+                worst, checked = np.maximum(worst, ratio), checked + 1
     return worst, checked
 
 

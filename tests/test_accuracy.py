@@ -18,10 +18,11 @@ def test_condition_numbers_from_one_to_the_limit(xp, dtype, rng, family):
     y = (X.sum(-1) + 10 ** rng.uniform(-7, 0, (70, 1)) * rng.normal(size=(70, 24))).astype(dtype)
     fit = xp.ols(X, y)
     ok, params, stderr = host(fit.ok), host(fit.params), host(fit.stderr)
+    fitted = host(fit.predict(X))
     assert ok[conditions < 0.001 / eps].all()
     assert (host(fit.status)[~ok] == Status.RANK_DEFICIENT).all()
     for i in np.flatnonzero(ok):
-        assert bound_ratio(X[i], y[i], params[i], stderr[i]) <= 1, conditions[i]
+        assert bound_ratio(X[i], y[i], params[i], stderr[i], fitted[i]) <= 1, conditions[i]
 
 
 @pytest.mark.core
@@ -85,6 +86,26 @@ def test_nanosecond_timestamps(xp):
             [1.3, 0.79716981, 1.8],
             1e-8,
         )
+
+
+@pytest.mark.core
+def test_nanoseconds_in_float32_are_right_or_flagged(xp, rng):
+    spans = 10 ** np.arange(3, 12)[:, None]
+    steps = rng.integers(0, spans, (9, 200))
+    times, y = 1_700_000_000_123_456_789 + steps, np.float32(3 * steps / spans)
+    fit = mf.line(times, xp.array(y))
+    ok = host(fit.ok)
+    assert ok[spans[:, 0] >= 10**7].all()
+    close(host(fit.predict(times))[ok], y[ok], atol=2e-3)
+
+
+@pytest.mark.core
+def test_residuals_of_an_ill_conditioned_design(xp, dtype, rng):
+    x, eps = rng.random(50), np.finfo(dtype).eps
+    X = np.column_stack([x, x + 10 + 1000 * eps * rng.normal(size=50)]).astype(dtype)
+    y = (2 * x + 1000 * eps * rng.normal(size=50)).astype(dtype)
+    params = exact(X, y).params
+    close(xp.diagnose(X, y).residuals, y - params[0] - X @ params[1:], 0, 16 * eps)
 
 
 def test_extreme_weights(xp, rng):

@@ -108,11 +108,11 @@ def test_one_polynomial_design_under_many_gaps(xp, rng):
     agrees_with_exact(fit[1], X[y[1] == y[1]], y[1, y[1] == y[1]], 1e-10)
 
 
-@pytest.mark.parametrize("row", [3, 15])
-def test_a_sentinel_in_a_removed_row_of_one_design_costs_no_digits(xp, rng, row):
+@pytest.mark.parametrize("rows", [[3], [15], [0, 1, 2, 28, 29]])
+def test_sentinels_in_removed_rows_of_one_design_cost_no_digits(xp, rng, rows):
     X, y = rng.normal(size=(30, 2)), rng.normal(size=(2, 30))
     weights = rng.uniform(1, 2, (2, 30))
-    X[row], weights[:, row] = [-1e11, 3e10], 0
+    X[rows], weights[:, rows] = 1e11 * X[rows], 0
     fit = xp.ols(X, y, weights=weights)
     agrees_with_exact(fit[0], X, y[0], 1e-11, weights=weights[0])
 

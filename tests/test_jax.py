@@ -254,8 +254,10 @@ def test_export_with_a_symbolic_batch(jax, rng):
     close(exported.call(X, y), mf.ols(X, y).stderr)
 
 
-@pytest.mark.parametrize("p", [3, 40])
-def test_lowering_for_cuda(jax, p):
+@pytest.mark.parametrize(("p", "plan"), [(3, "gpu"), (40, "gpu"), (40, "cpu")])
+def test_lowering_for_cuda(jax, monkeypatch, p, plan):
+    monkeypatch.setattr(jax, "default_backend", lambda: plan)
+
     def loss(X, y):
         return mf.ols(X, y, cov_type="HC3").pvalue.sum() + mf.ridge(X, y, 1.0).loo_mse.sum()
 
@@ -265,8 +267,8 @@ def test_lowering_for_cuda(jax, p):
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     dots = [line for line in text.splitlines() if "dot_general" in line]
     assert dots and all("precision = [HIGHEST, HIGHEST]" in line for line in dots)
-    # Factorisations and host callbacks would be custom calls.
-    assert set(re.findall(r"custom_call @(\w+)", text)) <= {"AllocateBuffer"}
+    # QR, SVD and host callbacks would be custom calls. Cholesky is batched on a GPU.
+    assert set(re.findall(r"custom_call @(\w+)", text)) <= {"AllocateBuffer", "cusolver_potrf_ffi"}
 
 
 def test_numpy_timestamps_beside_float32_arrays(jax):

@@ -196,6 +196,11 @@ def _in_data_units(be: Backend, frame: Frame, state: _State) -> tuple[Design, Re
     measurable = (state.yy > 0) & frame.y_finite
     norm = xp.sqrt(xp.where(measurable, state.yy, 1.0))
     unit = xp.where(measurable, norm * frame.y_scale * root, 1.0)
+    effects = state.effects
+    if origin is not None:
+        # The level at the origin is read from the effects, and has to suit the refined slopes.
+        shortfall = state.params[..., 0] - be.dot(state.basis[..., 0, :], effects)
+        effects = be.with_first(effects, effects[..., 0] + shortfall / state.basis[..., 0, 0])
     shifted = state.params * frame.y_scale[..., None] / frame.x_scale
     level = frame.origins.y
     params = unshift(be, origin, shifted, 0 if level is None else level)
@@ -205,7 +210,7 @@ def _in_data_units(be: Backend, frame: Frame, state: _State) -> tuple[Design, Re
         level,
         be.only(xp.isfinite(unit), unit, 1),
         be.only(finite[..., None], params),
-        be.only(finite[..., None], state.effects / norm[..., None]),
+        be.only(finite[..., None], effects / norm[..., None]),
         be.only(finite, state.rss / (norm * norm)),
         status,
     )

@@ -30,11 +30,12 @@ def flag(be: Backend, mask: Array, bit: int) -> Array:
 
 
 def origin_squares(be: Backend, model: Model, origin: Array, total_weight: Array) -> Array:
-    """What shifting took out of each column's sum of squares (..., p), if it was ever rounded."""
-    squares = origin * origin * total_weight[..., None]
-    if not any(model.exact):
-        return squares
-    return be.xp.where(be.asarray(model.exact), 0.0, squares)
+    """What shifting took out of each column's sum of squares (..., p), as far as it is rounded."""
+    if any(model.exact):
+        # An exact column is held in two floats. The margin leaves an ok fit 2 or 3 digits.
+        share = 4 * precision(be.xp, model.dtype).eps
+        origin = origin * be.asarray([share if exact else 1 for exact in model.exact], model.dtype)
+    return origin * origin * total_weight[..., None]
 
 
 def is_safe(be: Backend, basis: Array, squares: Array, cost: Array) -> Array:

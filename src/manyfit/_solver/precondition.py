@@ -24,6 +24,8 @@ class Preconditioner(NamedTuple):
     matrix: Array
     #: The largest magnitude in each column of [1, X], before shifting.
     sizes: Array
+    #: Whether the new columns are orthonormal over all rows, rather than the old ones.
+    mixed: Array
 
 
 def precondition(be: Backend, model: Model, data: Data) -> tuple[Data, Preconditioner]:
@@ -49,9 +51,8 @@ def precondition(be: Backend, model: Model, data: Data) -> tuple[Data, Precondit
     # Rows that some fits may not retain keep their NaN and infinities as they are.
     new = xp.where(usable, be.combine(matrix, clean), columns)[..., 1:, :].mT
     sizes = xp.max(xp.abs(clean), axis=-1) + be.pad(xp.abs(origin), 1, -1, before=True)
-    return data._replace(x=(Operand(new, None, operand.missing),)), Preconditioner(
-        origin, matrix, sizes
-    )
+    change = Preconditioner(origin, matrix, sizes, helps)
+    return data._replace(x=(Operand(new, None, operand.missing),)), change
 
 
 def restore(be: Backend, solution: Solution, change: Preconditioner) -> Solution:
@@ -67,8 +68,11 @@ def restore(be: Backend, solution: Solution, change: Preconditioner) -> Solution
     terms = be.matvec(xp.abs(basis).mT, change.sizes)
     clear = terms * (4 * limits.aliasing) <= first
     # Nor could it see what shifting lost, if the origin is a removed row far from the fit's own.
-    near = xp.abs(basis[..., 0, :]) <= first * limits.column_loss**0.5
-    status = be.mark_unless(be.all(clear & near), response.status, NEEDS_CARE)
+    most = first * limits.column_loss**0.5
+    near = xp.abs(basis[..., 0, :]) <= most
+    # Nor what mixing lost, if it was chosen for removed rows that are unlike the fit's own.
+    typical = (be.sum(xp.abs(columns)) <= most) | ~change.mixed[..., None]
+    status = be.mark_unless(be.all(clear & near & typical), response.status, NEEDS_CARE)
     design = design._replace(origin=be.broadcast(change.origin, design.origin.shape), basis=basis)
     return solution._replace(
         design=design, response=response._replace(params=params, status=status)
