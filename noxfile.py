@@ -40,9 +40,9 @@ def numpy(session):
 
 @nox.session
 def strict(session):
-    """The array core on array-api-strict, on a device that refuses host copies."""
+    """The GPU's plan: on array-api-strict, which refuses host copies, and as CuPy extends it."""
     session.install("-e", ".[test]", "array-api-strict")
-    pytest(session, "strict")
+    pytest(session, "strict,cupy-parent")
 
 
 @nox.session

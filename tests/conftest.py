@@ -12,10 +12,12 @@ import numpy as np
 import pytest
 
 import manyfit as mf
+from manyfit._backends.indexed import IndexedBackend
 
 BACKENDS = (
     "numpy",
     "strict",
+    "cupy-parent",
     "jax",
     "jax-jit",
     "jax32",
@@ -112,10 +114,19 @@ class Arrays:
         return functools.partial(self.call, getattr(mf, name))
 
 
+class CupyParent(IndexedBackend):
+    """All of CuPy's class but its device, on NumPy as array-api-compat wraps both."""
+
+    to_host = staticmethod(np.asarray)
+
+
 @pytest.fixture
-def xp(request):
+def xp(request, monkeypatch):
     name = request.param
-    if name == "numpy":
+    if name == "cupy-parent":
+        namespace = importlib.import_module("array_api_compat.numpy")
+        monkeypatch.setattr("manyfit._backends.NUMPY", CupyParent(namespace))
+    if name in ("numpy", "cupy-parent"):
 
         def read_only(values):
             view = np.asarray(values).view()

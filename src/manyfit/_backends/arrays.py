@@ -146,7 +146,7 @@ class Arrays:
         return True
 
     def immediately(self) -> contextlib.AbstractContextManager[Any]:
-        """A context in which operations on concrete arrays give concrete results."""
+        """A context outside `run`, in which concrete arrays give concrete results on their device."""
         return contextlib.nullcontext()
 
     def to_host(self, values: Array) -> Any:

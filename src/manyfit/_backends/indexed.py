@@ -1,11 +1,18 @@
-"""What NumPy and CuPy share beyond the standard: integer-array indexing and `ufunc.at`."""
+"""What NumPy and CuPy share beyond the standard: integer-array indexing, `out` and `ufunc.at`."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from manyfit._backends.arrays import Index
 from manyfit._backends.base import Backend
-from manyfit._tree import Array, Shape
+from manyfit._backends.products import Shifted
+from manyfit._tree import Array, Shape, joint_shape
+
+
+def batch_of(blocks: Sequence[Shifted]) -> Shape:
+    shapes = [values.shape[:-2] for values, _ in blocks]
+    return joint_shape(*shapes, *[shift.shape[:-1] for _, shift in blocks if shift is not None])
 
 
 def shared_key(shape: Shape, index: tuple[Array, ...]) -> tuple[Any, ...] | None:
@@ -56,9 +63,30 @@ class IndexedBackend(Backend):
             target[key] = values
         return target
 
+    def subtract(self, a: Array, b: Array, out: Array) -> Array:
+        return self.xp.subtract(a, b, out=out)
+
+    def stack(self, blocks: Sequence[Shifted], ones: bool) -> Array:
+        """Each block is shifted straight into its place, which saves a pass over the data."""
+        values, shift = blocks[0]
+        if len(blocks) == 1 and not ones and values.shape[-2] == 1:
+            return values if shift is None else values - shift[..., None]
+        batch = batch_of(blocks) if values.ndim > 2 else ()
+        width, start = ones + sum([values.shape[-2] for values, _ in blocks]), int(ones)
+        columns = self.xp.empty((*batch, width, values.shape[-1]), dtype=values.dtype)
+        if ones:
+            columns[..., 0, :] = 1
+        for values, shift in blocks:
+            target = columns[..., start : (start := start + values.shape[-2]), :]
+            if shift is None:
+                target[...] = values
+            else:
+                self.subtract(values, shift[..., None], out=target)
+        return columns
+
     def segment_sum(self, values: Array, codes: Array, count: int) -> Array:
         shape = (*values.shape[:-1], count)
-        sums = self.xp.zeros(math.prod(shape), self.xp.float64)
+        sums = self.full((math.prod(shape),), 0, self.xp.float64)
         self.xp.add.at(
             sums, self._flat_codes(values, codes, count), self.cast(values, sums.dtype).ravel()
         )
@@ -70,7 +98,7 @@ class IndexedBackend(Backend):
     def segment_max(self, values: Array, codes: Array, count: int) -> Array:
         shape = (*values.shape[:-1], count)
         # CuPy's `at` takes float64 but not int64.
-        largest = self.xp.full(math.prod(shape), self.lowest(values.dtype), self.xp.float64)
+        largest = self.full((math.prod(shape),), self.lowest(values.dtype), self.xp.float64)
         codes = self._flat_codes(values, codes, count)
         self.xp.maximum.at(largest, codes, self.cast(values, largest.dtype).ravel())
         return self.cast(largest, values.dtype).reshape(shape)

@@ -6,13 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from manyfit._backends.blocks import block_shape, cuts_of
+from manyfit._backends.indexed import batch_of
 from manyfit._backends.numpy_products import (
     FEW_ROWS,
     SMALL,
     NumpyProducts,
-    batch_of,
     copied,
-    fill,
     zero_unless,
 )
 from manyfit._backends.products import LONGEST_SUM, Scaling, Shifted
@@ -70,6 +69,20 @@ def _is_faster_across(values: Array, batch: Shape) -> bool:
     return math.prod(batch) >= 64 and n <= LONGEST_SUM and (n < FEW_ROWS or closer)
 
 
+def _fill(columns: Array, blocks: Sequence[Shifted], start: int, order: Shape) -> None:
+    """Write shifted blocks to `columns` from `start` on. Its axes lie in memory in `order`."""
+    for values, shift in blocks:
+        target = columns[..., start : (start := start + values.shape[-2]), :]
+        if shift is None:
+            target[...] = values
+            continue
+        source, target = values.transpose(order), target.transpose(order)
+        if abs(source.strides[-1]) > 16 * source.itemsize:
+            # Far-apart values are copied faster than they are subtracted from.
+            source = copied(source, target)
+        np.subtract(source, shift[..., None].transpose(order), out=target, order="C")
+
+
 def _scale(columns: Array, scaling: Scaling) -> None:
     """Scale `columns` in place, by factors that are first laid out as one of them is."""
     like = columns[..., :1, :]
@@ -87,7 +100,7 @@ def _columns(
     shape = (*gram.shape[:-2], gram.shape[-1] - (ones and not scaled), blocks[0][0].shape[-1])
     stored = np.empty([shape[axis] for axis in order], gram.dtype)
     columns = stored.transpose([order.index(axis) for axis in range(len(order))])
-    fill(columns, blocks, ones and scaled, order)
+    _fill(columns, blocks, ones and scaled, order)
     if scaled:
         stored[:ones] = 1
         _scale(columns, scaling)
@@ -136,7 +149,7 @@ def _by_products(gram: Array, blocks: Sequence[Shifted], ones: bool, scaling: Sc
         np.subtract(values, 0 if shift is None else shift[..., None], out=wide)
     thin = np.empty((*batch, gram.shape[-1] - width, n), gram.dtype)
     thin[..., :ones, :] = 1
-    fill(thin, blocks[1:], ones)
+    _fill(thin, blocks[1:], ones, tuple(range(thin.ndim)))
     _scale(wide, scaling)
     _scale(thin, scaling)
 

@@ -1,13 +1,12 @@
 """NumPy: sums and products, laid out so that inner loops are long."""
 
 import functools
-from collections.abc import Sequence
 
 import numpy as np
 
 from manyfit._backends.indexed import IndexedBackend
-from manyfit._backends.products import LONGEST_SUM, Shifted
-from manyfit._tree import Array, Shape, joint_shape
+from manyfit._backends.products import LONGEST_SUM
+from manyfit._tree import Array, joint_shape
 
 # Below this many rows, loops along the rows are too short and run across the batch instead.
 FEW_ROWS = 32
@@ -24,27 +23,6 @@ def runs_along_last_axis(values: Array) -> bool:
 def copied(values: Array, target: Array) -> Array:
     target[...] = values
     return target
-
-
-def batch_of(blocks: Sequence[Shifted]) -> Shape:
-    shapes = [values.shape[:-2] for values, _ in blocks]
-    return joint_shape(*shapes, *[shift.shape[:-1] for _, shift in blocks if shift is not None])
-
-
-def fill(columns: Array, blocks: Sequence[Shifted], start: int, order: Shape | None = None) -> None:
-    """Write shifted blocks to `columns` from `start` on. Its axes lie in memory in `order`."""
-    for values, shift in blocks:
-        target = columns[..., start : (start := start + values.shape[-2]), :]
-        if shift is None:
-            target[...] = values
-        elif order is None:
-            np.subtract(values, shift[..., None], out=target, order="C")
-        else:
-            source, target = values.transpose(order), target.transpose(order)
-            if abs(source.strides[-1]) > 16 * source.itemsize:
-                # Far-apart values are copied faster than they are subtracted from.
-                source = copied(source, target)
-            np.subtract(source, shift[..., None].transpose(order), out=target, order="C")
 
 
 def zero_unless(keep: Array, values: Array, out: Array | None = None) -> Array:
@@ -80,6 +58,8 @@ def _has_long_runs(codes: Array) -> bool:
 
 class NumpyProducts(IndexedBackend):
     sums_in_sequence = True
+    # Left to itself, the inner loop would run along the few columns of the source.
+    subtract = staticmethod(functools.partial(np.subtract, order="C"))
 
     def sum(self, values: Array) -> Array:
         return np.add.reduce(values, -1)
@@ -136,18 +116,6 @@ class NumpyProducts(IndexedBackend):
             return np.einsum("...kj,...kn->...jn", matrix, columns)
         # NumPy passes only contiguous matrices to BLAS without more ado.
         return self.matmul(np.ascontiguousarray(matrix.mT), columns)
-
-    def stack(self, blocks: Sequence[Shifted], ones: bool) -> Array:
-        values, shift = blocks[0]
-        if len(blocks) == 1 and not ones and values.shape[-2] == 1:
-            return values if shift is None else values - shift[..., None]
-        batch = batch_of(blocks) if values.ndim > 2 else ()
-        width = ones + sum([values.shape[-2] for values, _ in blocks])
-        columns = np.empty((*batch, width, values.shape[-1]), values.dtype)
-        if ones:
-            columns[..., 0, :] = 1
-        fill(columns, blocks, ones)
-        return columns
 
     def inverse_root(self, gram: Array) -> Array | None:
         k = gram.shape[-1]

@@ -21,6 +21,9 @@ class CupyBackend(IndexedBackend):
     def to_host(self, values: Array) -> Any:
         return cupy.asnumpy(values)
 
+    def immediately(self) -> Any:
+        return self.device
+
     def run(self, kernel: Callable[..., Tree], options: Any, ndim: int | None, *trees: Any) -> Tree:
         with self.device:
             return super().run(kernel, options, ndim, *trees)

@@ -10,7 +10,7 @@ from manyfit._tree import Array, joint_shape
 # Columns (..., c, n), and what to subtract from each (..., c).
 Shifted: TypeAlias = tuple[Array, Array | None]
 
-# A library's product may add its terms one by one, which float32 cannot afford for long.
+# A library's sum or product may add its terms one by one, which float32 cannot afford for long.
 LONGEST_SUM = 4096
 
 
@@ -31,7 +31,13 @@ class Products(Arrays):
 
     def sum(self, values: Array) -> Array:
         """The sum over the last axis."""
-        return self.xp.sum(values, axis=-1)
+        xp, (tiles, rest) = self.xp, divmod(values.shape[-1], LONGEST_SUM)
+        if tiles < 2:
+            return xp.sum(values, axis=-1)
+        whole = tiles * LONGEST_SUM
+        cut = xp.reshape(values[..., :whole], (*values.shape[:-1], tiles, LONGEST_SUM))
+        total = xp.sum(xp.sum(cut, axis=-1), axis=-1)
+        return total + xp.sum(values[..., whole:], axis=-1) if rest else total
 
     def all(self, mask: Array) -> Array:
         """Whether `mask` holds all along the last axis."""

@@ -89,9 +89,7 @@ class Result:
 
     def broadcast(self) -> Self:
         """The same results with nothing shared, so that `vmap` can map over any batch axis."""
-        be, shape = self._be, self.shape
-        tree = tree_map(lambda a: be.broadcast(a, (*shape, *a.shape[len(shape) :])), self._tree)
-        return type(self)(tree, self._labels)
+        return type(self)(self._be.run(_unshared, self.shape, None, self._tree), self._labels)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -145,6 +143,10 @@ def read(be: Backend, plan: tuple[Reading, int], *trees: Any) -> Any:
 def with_ndim(tree: Tree, have: int, want: int) -> Tree:
     """Add leading batch axes."""
     return tree if have == want else tree_map(lambda a: a[(*[None] * (want - have), ...)], tree)
+
+
+def _unshared(be: Backend, shape: Shape, tree: Tree) -> Tree:
+    return tree_map(lambda array: be.broadcast(array, (*shape, *array.shape[len(shape) :])), tree)
 
 
 def _indexed(be: Backend, plan: tuple[tuple[Any, ...], Shape], tree: Tree, places: Any) -> Tree:

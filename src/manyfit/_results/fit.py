@@ -181,7 +181,7 @@ class Fit(Result):
         check_broadcast([f"value {target.shape}", "the tests"], [target.shape, full])
         be, ndim = backend_of(self._anchor, matrix.values, target.values), len(self.shape)
         L, value = (
-            be.cast(on_backend(be, a.operand, self._dtype).values, self._dtype)
+            be.asarray(on_backend(be, a.operand, self._dtype).values, self._dtype)
             for a in (matrix, target)
         )
         value = value if joint else value[..., None]
