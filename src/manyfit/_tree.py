@@ -1,5 +1,6 @@
 """Nested tuples of arrays, with None for a part that is absent."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
@@ -33,14 +34,12 @@ def leaves(tree: Any) -> list[Array]:
     return found
 
 
+@functools.lru_cache(maxsize=1024)
 def joint_shape(*shapes: Shape) -> Shape:
     """Broadcast shapes of equal length that are known to be compatible."""
-    first = shapes[0]
-    if shapes.count(first) == len(shapes):
-        return first
     return tuple(next((n for n in sizes if n != 1), 1) for sizes in zip(*shapes, strict=True))
 
 
 def batch_shape(tree: Any, ndim: int) -> Shape:
     """The broadcast shape of the first `ndim` axes of all arrays."""
-    return joint_shape(*(leaf.shape[:ndim] for leaf in leaves(tree))) if ndim else ()
+    return joint_shape(*[leaf.shape[:ndim] for leaf in leaves(tree)]) if ndim else ()

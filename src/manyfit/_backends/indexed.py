@@ -10,14 +10,17 @@ from manyfit._backends.products import Shifted
 from manyfit._tree import Array, Shape, joint_shape
 
 
-def batch_of(blocks: Sequence[Shifted]) -> Shape:
+def stacked_batch(blocks: Sequence[Shifted]) -> Shape:
     shapes = [values.shape[:-2] for values, _ in blocks]
     return joint_shape(*shapes, *[shift.shape[:-1] for _, shift in blocks if shift is not None])
 
 
 def shared_key(shape: Shape, index: tuple[Array, ...]) -> tuple[Any, ...] | None:
     """`index` for an array with axes of size 1, or None if it has no other axes."""
-    if all(size == 1 for size in shape[: len(index)]):
+    lead = shape[: len(index)]
+    if 1 not in lead:
+        return index
+    if lead.count(1) == len(lead):
         return None
     return tuple(0 if size == 1 else at for size, at in zip(shape, index, strict=False))
 
@@ -71,7 +74,7 @@ class IndexedBackend(Backend):
         values, shift = blocks[0]
         if len(blocks) == 1 and not ones and values.shape[-2] == 1:
             return values if shift is None else values - shift[..., None]
-        batch = batch_of(blocks) if values.ndim > 2 else ()
+        batch = stacked_batch(blocks) if values.ndim > 2 else ()
         width, start = ones + sum([values.shape[-2] for values, _ in blocks]), int(ones)
         columns = self.xp.empty((*batch, width, values.shape[-1]), dtype=values.dtype)
         if ones:

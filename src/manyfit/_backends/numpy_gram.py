@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from manyfit._backends.blocks import block_shape, cuts_of
-from manyfit._backends.indexed import batch_of
+from manyfit._backends.indexed import stacked_batch
 from manyfit._backends.numpy_products import (
     FEW_ROWS,
     SMALL,
@@ -32,7 +32,9 @@ class NumpyGram(NumpyProducts):
             columns = self.scaled(self.stack(blocks, ones), scaling)
             return columns.dot(columns.T)
         largest = max((values for values, _ in blocks), key=np.size)
-        batch = joint_shape(batch_of(blocks), *[a.shape[:-2] for a in scaling if a is not None])
+        batch = joint_shape(
+            stacked_batch(blocks), *[a.shape[:-2] for a in scaling if a is not None]
+        )
         width, n = sum(values.shape[-2] for values, _ in blocks), largest.shape[-1]
         if math.prod(batch) * width * n < 8 * SMALL:
             return super().gram(blocks, ones, scaling)

@@ -93,9 +93,8 @@ def on_new_rows(
 def _in_blocks(be: Backend, reading: Reading, tree: Any, x: tuple[Operand], *more: Any) -> Any:
     """Unlike other statistics, these are large enough to need blocks on every back end."""
     trees, ndim = (tree, x, *more), x[0].values.ndim - 2
-    size = reading.size * x[0].values.shape[-2]
-    plan = (reading._replace(size=0), ndim)
-    loads = [(batch_shape(trees, ndim), size), *row_loads(Data(x, None), 2 * x[0].values.shape[-2])]
+    plan, m = (reading._replace(size=0), ndim), x[0].values.shape[-2]
+    loads = [(batch_shape(trees, ndim), reading.size * m), *row_loads(Data(x, None), m)]
     return be.map_blocks(lambda *block: read(be, plan, *block), trees, loads, be.default_float)
 
 

@@ -1,9 +1,10 @@
 """What the solver is given. All arrays have the same number of batch axes."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from manyfit._backends import Backend
-from manyfit._tree import Array, DType, Shape, batch_shape
+from manyfit._tree import Array, DType, Shape, joint_shape
 
 
 class Operand(NamedTuple):
@@ -67,7 +68,17 @@ class Data(NamedTuple):
 
     @property
     def batch(self) -> Shape:
-        return batch_shape(self, self.ndim)
+        return batch_of(self.operands)
+
+
+def batch_of(operands: Iterable[Operand | None]) -> Shape:
+    """The broadcast batch shape. A low part has that of its values, but gaps may have another."""
+    shapes = []
+    for values, _, missing in filter(None, operands):
+        shapes.append(values.shape[:-2])
+        if missing is not None:
+            shapes.append(missing.shape[:-2])
+    return joint_shape(*shapes)
 
 
 class Model(NamedTuple):
@@ -95,4 +106,4 @@ def design_batch(model: Model, data: Data) -> Shape:
     """The batch shape of the designs. Gaps in y give each response its own."""
     if model.omit or (data.y is not None and data.y.missing is not None):
         return data.batch
-    return batch_shape((data.x, data.weights), data.ndim)
+    return batch_of((*data.x, data.weights))

@@ -4,7 +4,7 @@ import functools
 
 from manyfit._backends import Backend
 from manyfit._backends.blocks import Load
-from manyfit._solver.data import Data, Model, design_batch, has_gaps
+from manyfit._solver.data import Data, Model, batch_of, design_batch, has_gaps
 from manyfit._solver.derivative import basis_moments, solution_tangent
 from manyfit._solver.fast import CheckedDesign, fast_pass, solve_design, solve_response
 from manyfit._solver.handover import finish, is_finished
@@ -12,7 +12,7 @@ from manyfit._solver.piece import WIDEST_PRODUCT_TABLE, Counts, Moments, Origins
 from manyfit._solver.precondition import Preconditioner, precondition, restore
 from manyfit._solver.rows import DenseRows, dense_piece_length, row_loads
 from manyfit._solver.solution import Response, Solution
-from manyfit._tree import Array, Shape, batch_shape, joint_shape, leaves, tree_map
+from manyfit._tree import Array, Shape, batch_shape, joint_shape, tree_map
 
 # The temporaries of the k x k algebra, in matrices per fit.
 SOLVE_SIZE = 3
@@ -24,13 +24,14 @@ def solve(be: Backend, model: Model, data: Data, penalty: Array | None = None) -
 
 
 def _solve(be: Backend, model: Model, data: Data, penalty: Array | None) -> Solution:
-    batch = batch_shape((data, penalty), data.ndim)
+    penalties = () if penalty is None else (penalty.shape,)
+    batch = joint_shape(data.batch, *penalties)
     if model.axis != -1:
         data = tree_map(lambda array: be.hold(array, model.axis), data)
     length = dense_piece_length(be, model, data, batch)
     if not batch:
         solution = fast_pass(be, model, *_moments(be, model, length, data), penalty)
-    elif joint_shape(design_batch(model, data), *(a.shape for a in leaves(penalty))) == batch:
+    elif joint_shape(design_batch(model, data), *penalties) == batch:
         solution = _fast_together(be, model, length, data, penalty, batch)
     else:
         solution = _fast_separately(be, model, length, data, penalty, batch)
@@ -51,7 +52,7 @@ def _solve(be: Backend, model: Model, data: Data, penalty: Array | None) -> Solu
 
 def _moment_loads(be: Backend, model: Model, data: Data, length: int) -> list[Load]:
     """The working arrays of `Piece.moments`."""
-    x_batch, designs = batch_shape(data.x, data.ndim), design_batch(model, data)
+    x_batch, designs = batch_of(data.x), design_batch(model, data)
     if x_batch != designs and model.k <= WIDEST_PRODUCT_TABLE:
         return [(x_batch, length * model.k**2), (designs, 2 * length)]
     fused = all(be.fuses_gram(data.p + 1, op.values.dtype, model.dtype) for op in data.operands)
@@ -95,7 +96,7 @@ def _fast_together(
         solution = fast_pass(be, model, *dense_moments(be, model, length, data), penalty)
         return solution if change is None else restore(be, solution, change)
 
-    change, one_design = None, all(size == 1 for size in batch_shape(data.x, data.ndim))
+    change, one_design = None, all(size == 1 for size in batch_of(data.x))
     if (
         one_design
         and data.batch != (1,) * data.ndim

@@ -27,7 +27,7 @@ class Frame(NamedTuple):
 
 
 class _Range(NamedTuple):
-    """The largest value and the largest negated value, which are infinite if any value is NaN."""
+    """The largest value and the largest negated value, of which one is infinite if any is NaN."""
 
     up: Array
     down: Array
@@ -47,16 +47,10 @@ class _Range(NamedTuple):
         return be.xp.where(near, middle, 0.0)
 
 
-def _ranges(be: Backend, rows: Rows, origins: Origins) -> tuple[_Range, _Range, Array | None]:
-    xp = be.xp
-
+def _ranges(rows: Rows, origins: Origins) -> tuple[_Range, _Range, Array | None]:
     def of_piece(piece: Piece) -> tuple[_Range, _Range, Array | None]:
-        def largest(values: Array) -> Array:
-            return piece.max(piece.masked(values, -math.inf))
-
         def span(values: Array) -> _Range:
-            values = xp.where(xp.isnan(values), math.inf, values)
-            return _Range(largest(values), largest(-values))
+            return _Range(*piece.extremes(values))
 
         heaviest = None if piece.weights is None else span(piece.weights).up[..., 0]
         return span(piece.all_x(origins.x)), span(piece.all_y(origins.y)), heaviest
@@ -66,7 +60,7 @@ def _ranges(be: Backend, rows: Rows, origins: Origins) -> tuple[_Range, _Range, 
 
 def choose_frame(be: Backend, model: Model, rows: Rows, penalty: Array | None) -> Frame:
     xp, eps = be.xp, precision(be.xp, model.dtype).eps
-    x, y, heaviest = _ranges(be, rows, Origins())
+    x, y, heaviest = _ranges(rows, Origins())
     x_finite, y_finite = be.all(x.finite()), y.finite()[..., 0]
 
     origins = Origins()
@@ -78,7 +72,7 @@ def choose_frame(be: Backend, model: Model, rows: Rows, penalty: Array | None) -
         x_reach, y_reach = x.reach(be, x_origin), y.reach(be, y_origin)
         if rows.two_part:
             # The low parts of the values show only after the origin is gone.
-            x, y, _ = _ranges(be, rows, origins)
+            x, y, _ = _ranges(rows, origins)
             x_reach, y_reach = x.reach(be), y.reach(be)
         x_reach = xp.maximum(x_reach, xp.abs(x_origin) * eps)
         constant = y.up == -y.down

@@ -1,6 +1,7 @@
 """One fit per group of rows. Rows stay where they are, and are summed by their codes."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -62,8 +63,13 @@ class GroupPiece(Piece):
             return self._sizes
         return self._sums(self.be.cast(mask, self.be.default_int))[0, :]
 
-    def max(self, values: Array) -> Array:
-        return self.be.segment_max(values, self.codes, self._groups + 1)[..., :-1].mT
+    def extremes(self, values: Array) -> tuple[Array, Array]:
+        def largest(values: Array) -> Array:
+            retained = self.masked(values, -math.inf)
+            return self.be.segment_max(retained, self.codes, self._groups + 1)[..., :-1].mT
+
+        values = self.be.xp.where(self.be.xp.isnan(values), math.inf, values)
+        return largest(values), largest(-values)
 
     def dot(self, a: Array, b: Array) -> Array:
         return self._sums(a * b)[0, :]

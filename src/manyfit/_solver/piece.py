@@ -103,8 +103,12 @@ class Piece:
             return self.be.full((1,) * (self._x[0][0].ndim - 2), self.n, self.be.default_int)
         return self.be.count(mask[..., 0, :])
 
-    def max(self, values: Array) -> Array:
-        return self.be.xp.max(values, axis=-1)
+    def extremes(self, values: Array) -> tuple[Array, Array]:
+        """The largest retained value, which is infinite if any is NaN, and the least negated."""
+        xp = self.be.xp
+        up = xp.max(self.masked(values, -math.inf), axis=-1)
+        down = -xp.min(self.masked(values, math.inf), axis=-1)
+        return xp.where(xp.isnan(up), math.inf, up), xp.where(xp.isnan(down), math.inf, down)
 
     def dot(self, a: Array, b: Array) -> Array:
         """The sum of the products of two single columns."""
