@@ -77,16 +77,17 @@ class JaxProducts(JaxArrays):
 
     def cross(self, a: Array, b: Array) -> Array:
         if b.shape[-2] == 1 and self._fuses(a, b):
-            return self.dot(a, b)[..., None]
+            # Rows go first, as in X, or its gradient would be transposed through a copy.
+            return jnp.sum(a.mT * b.mT, axis=-2)[..., None]
         return super().cross(a, b)
 
     def combine(self, matrix: Array, columns: Array) -> Array:
         k, single = matrix.shape[-2], matrix.shape[-1] == 1
+        if single and self._fuses(matrix, columns):
+            return jnp.sum(matrix.mT * columns.mT, axis=-1)[..., None, :]
         if single and 0 < k <= FEW_COLUMNS and matrix.shape[:-2] == columns.shape[:-2]:
             terms = [matrix[..., i, :, None] * columns[..., i, None, :] for i in range(k)]
             return functools.reduce(jnp.add, terms)
-        if single and self._fuses(matrix, columns):
-            return self.dot(matrix.mT, columns.mT)[..., None, :]
         return super().combine(matrix, columns)
 
     def gram(self, blocks: Sequence[Shifted], ones: bool, scaling: Scaling = Scaling()) -> Array:

@@ -15,6 +15,12 @@ class Operand(NamedTuple):
     low: Array | None = None
     missing: Array | None = None
 
+    def columns(self) -> list["Operand"]:
+        return [
+            Operand(*(part if part is None else part[..., i : i + 1] for part in self))
+            for i in range(self.values.shape[-1])
+        ]
+
     def is_exact(self, be: Backend, dtype: DType) -> bool:
         """Whether the values have more precision than `dtype` can hold."""
         return self.low is not None or self._wide_bits(be, dtype) > 0

@@ -16,6 +16,8 @@ from manyfit._tree import Array, Shape, batch_shape, joint_shape, tree_map
 
 # The temporaries of the k x k algebra, in matrices per fit.
 SOLVE_SIZE = 3
+# In a derivative, XLA makes no shifted copy of separate columns. Each takes time to compile.
+MOST_SEPARATE_COLUMNS = 64
 
 
 def solve(be: Backend, model: Model, data: Data, penalty: Array | None = None) -> Solution:
@@ -148,5 +150,8 @@ def _tangent(
     arguments: tuple[Data, Array | None],
     changes: tuple[Data, Array | None],
 ) -> Solution:
-    moments = basis_moments(Piece(be, model, arguments[0], clean=True), changes[0], solution)
+    data = rows = arguments[0]
+    if 1 < data.p <= MOST_SEPARATE_COLUMNS and batch_of(data.x) == solution.response.status.shape:
+        rows = data._replace(x=tuple(column for operand in data.x for column in operand.columns()))
+    moments = basis_moments(Piece(be, model, rows, clean=True), data, changes[0], solution)
     return solution_tangent(be, solution, moments, changes[1])

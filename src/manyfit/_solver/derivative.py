@@ -37,16 +37,16 @@ def _total(*terms: Array | None) -> Array | None:
     return sum(present[1:], present[0]) if present else None
 
 
-def row_changes(piece: Piece, tangents: Data) -> Changes:
+def row_changes(piece: Piece, data: Data, tangents: Data) -> Changes:
     """The tangents of a piece's retained rows."""
     be, xp, model = piece.be, piece.be.xp, piece.model
     x = None
     if any(operand.values is not None for operand in tangents.x):
         blocks = [
-            (xp.zeros_like(high) if operand.values is None else operand.values.mT, None)
-            for operand, high in zip(tangents.x, piece.x_values(), strict=True)
+            xp.zeros_like(operand.values) if change.values is None else change.values
+            for operand, change in zip(data.x, tangents.x, strict=True)
         ]
-        x = piece.masked(be.stack([(be.cast(v, model.dtype), None) for v, _ in blocks], False))
+        x = piece.masked(be.stack([(be.cast(v.mT, model.dtype), None) for v in blocks], False))
 
     def column(operand: Operand | None) -> Array | None:
         if operand is None or operand.values is None:
@@ -60,12 +60,12 @@ def row_changes(piece: Piece, tangents: Data) -> Changes:
     return Changes(x, column(tangents.y), weights, logs)
 
 
-def basis_moments(piece: Piece, tangents: Data, solution: Solution) -> BasisMoments:
+def basis_moments(piece: Piece, data: Data, tangents: Data, solution: Solution) -> BasisMoments:
     be, (design, response) = piece.be, solution[:2]
-    change = row_changes(piece, tangents)
+    change = row_changes(piece, data, tangents)
     basis, x = design.live_basis(be), piece.predictors(design.origin)
     first = int(solution.intercept)
-    residuals = piece.residuals(x, design, response)
+    residuals = piece.residuals(design, response, *x)
 
     moved = None
     if change.x is not None:
@@ -79,9 +79,11 @@ def basis_moments(piece: Piece, tangents: Data, solution: Solution) -> BasisMome
         return BasisMoments(None, None, None, None)
 
     pull = _total(moved, reweighted)
-    xr = piece.cross(x, pull)[..., 0]
+    xr = be.join([piece.cross(columns, pull)[..., 0] for columns in x])
     if change.x is not None:
-        xr = xr + piece.cross(change.x, piece.weighted(residuals))[..., 0]
+        # Taken afresh, so that the two parts of a gradient are added in the layout of X.
+        again = row_changes(piece, data, tangents).x
+        xr = xr + piece.cross(again, piece.weighted(residuals))[..., 0]
     if first:
         xr = be.join([piece.sum(pull), xr])
     rr = piece.dot(_total(moved, moved, reweighted), residuals)

@@ -233,4 +233,4 @@ def _tangent(
     changes: tuple[Data, None],
 ) -> Solution:
     piece = GroupPiece(be, grouping, *arguments, clean=True)
-    return solution_tangent(be, solution, basis_moments(piece, changes[0], solution))
+    return solution_tangent(be, solution, basis_moments(piece, arguments[0], changes[0], solution))

@@ -56,7 +56,7 @@ def _residual_pass(
     """RSS from the residuals, for fits whose coefficients are good. Returns it and the status."""
 
     def sums(piece: Piece) -> tuple[Array, Array]:
-        residuals = piece.residuals(piece.x(design.origin), design, response)
+        residuals = piece.residuals(design, response, piece.x(design.origin))
         size = piece.sum(be.xp.abs(piece.y(response.origin)))[..., 0]
         return piece.dot(piece.weighted(residuals), residuals), size
 

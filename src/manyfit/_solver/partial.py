@@ -79,7 +79,7 @@ def _remainder(be: Backend, model: Model, data: Data) -> tuple[Solution, Array]:
     def of_block(data: Data, solution: Solution) -> Array:
         design, response = solution[:2]
         piece = Piece(be, model, data, clean=True)
-        residuals = piece.residuals(piece.x(design.origin), design, response)[..., 0, :]
+        residuals = piece.residuals(design, response, piece.x(design.origin))[..., 0, :]
         return residuals * be.xp.where(response.answered, response.unit, 0.0)[..., None]
 
     solution = solve(be, model, data)

@@ -220,21 +220,22 @@ class Piece:
         """[1, X - origin], with zeros on removed rows."""
         return self.masked(self.all_x(origin))
 
-    def predictors(self, origin: Array | None) -> Array:
-        """`x` without the column of ones, which a compiler need not store."""
-        return self.masked(self.be.stack(self._x_blocks(origin), False))
+    def predictors(self, origin: Array | None) -> list[Array]:
+        """`x` without its ones and with its operands apart, which a compiler need not store."""
+        return [self.masked(self.be.stack([block], False)) for block in self._x_blocks(origin)]
 
     def y(self, origin: Array | None) -> Array:
         return self.masked(self.all_y(origin))
 
-    def residuals(self, x: Array, design: Design, response: Response) -> Array:
+    def residuals(self, design: Design, response: Response, *x: Array) -> Array:
         """The residuals in the response's unit, given `x` or `predictors` about the origin."""
         params = shifted_params(self.be, design, response)
-        if x.shape[-2] == self.model.k:
-            fitted = self.combine(params[..., None], x)
-        else:
-            level = self.masked(self.spread(params[..., :1]))
-            fitted = self.combine(params[..., 1:, None], x) + level
+        start = self.model.k - sum(columns.shape[-2] for columns in x)
+        terms = [self.masked(self.spread(params[..., :1]))] if start else []
+        for columns in x:
+            slopes = params[..., start : (start := start + columns.shape[-2]), None]
+            terms.append(self.combine(slopes, columns))
+        fitted = sum(terms[1:], terms[0])
         residuals = (self.y(response.origin) - fitted) / self.spread(response.unit[..., None])
         return self.be.only(self.spread(response.answered[..., None]), residuals)
 

@@ -34,7 +34,7 @@ def basis_and_residuals(piece: Piece, solution: Solution) -> tuple[Array, Array]
     """Z (..., k, n), and the residuals (..., 1, n) in the response's unit."""
     design, response = solution[:2]
     x = piece.x(design.origin)
-    return piece.combine(design.live_basis(piece.be), x), piece.residuals(x, design, response)
+    return piece.combine(design.live_basis(piece.be), x), piece.residuals(design, response, x)
 
 
 def leverage(piece: Piece, z: Array) -> tuple[Array, Array]:

@@ -251,7 +251,7 @@ def _tangent(
         for op, d in zip(data.operands, tangents.operands, strict=True)
     ]
     dense = Data(tuple(operands[: len(data.x)]), *operands[len(data.x) :])
-    change = row_changes(piece, _chunk_rows(be, chunks, dense, starts))
+    change = row_changes(piece, data, _chunk_rows(be, chunks, dense, starts))
     half = be.stack([(change.x, None), (change.y, None)], False)
     half = piece.weighted(be.pad(half, int(model.intercept), -2, before=True))
     if change.weights is not None:
