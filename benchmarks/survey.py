@@ -33,6 +33,7 @@ def _speed_up(name, case, sample, dtype):
 
 
 def survey(library, run):
+    """The speed-up over the fastest peer, and manyfit's milliseconds with the fit included."""
     from benchmarks.cases import CASES, Sample
 
     cases = {n: case for n, case in CASES.items() if library.name == "numpy" or not case.numpy_only}
@@ -42,7 +43,6 @@ def survey(library, run):
         sample = Sample(library, fits, n, p, dtype, axis)
         for name, case in cases.items():
             rows[name].append(_speed_up(f"{name}, {titles[-1]}", case, sample, dtype))
-    yield "The speed-up over the fastest peer, and manyfit's milliseconds for the fit and the call.\n"
     yield f"| | {' | '.join(titles)} |\n|---|{'--:|' * len(titles)}"
     for name, cells in sorted(rows.items(), key=lambda row: min(row[1])):
         shown = (f"{times(ratio)} ({milliseconds(seconds)})" for ratio, seconds in cells)

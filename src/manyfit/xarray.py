@@ -8,6 +8,8 @@ import numpy as np
 from manyfit._entry import dense
 from manyfit._extras import require
 from manyfit._inputs.options import Cluster, CovType
+from manyfit._results.attributes import read_together
+from manyfit._results.fit import Fit
 from manyfit._results.frames import MODEL_COLUMNS
 
 __all__ = ["line", "ols", "pearson"]
@@ -107,7 +109,9 @@ class _Call:
         present = array.transpose(*(d for d in dims if d in array.dims)).data
         return present[tuple(slice(None) if d in array.dims else None for d in dims)]
 
-    def dataset(self, result: Any, names: Sequence[str], terms: Sequence[str] = ()) -> Any:
+    def dataset(
+        self, result: Any, names: Sequence[str], terms: Sequence[str] = (), **attributes: Any
+    ) -> Any:
         coords = {
             name: coord.variable
             for array in self.arrays.values()
@@ -118,14 +122,18 @@ class _Call:
             raise ValueError(
                 f"the coordinates {sorted(map(str, clash))} have the names of results: rename them"
             )
-        values = {name: getattr(result, name, None) for name in names}
-        variables = {
-            name: (self.dims, array) for name, array in values.items() if array is not None
-        }
         if terms:
-            variables |= {name: ([*self.dims, "term"], getattr(result, name)) for name in _PER_TERM}
-            coords["term"] = list(terms)
-        return xr.Dataset(variables, coords)
+            names, coords["term"] = (*names, *_PER_TERM), list(terms)
+        if isinstance(result, Fit):
+            values = read_together(result, names)
+        else:
+            values = {name: getattr(result, name, None) for name in names}
+        variables = {
+            name: (self.dims if name not in _PER_TERM or not terms else [*self.dims, "term"], array)
+            for name, array in values.items()
+            if array is not None
+        }
+        return xr.Dataset(variables, coords, attributes)
 
 
 def line(
@@ -155,9 +163,7 @@ def line(
         weights=call["weights"], intercept=intercept, nan_policy=nan_policy, cov_type=call.cov_type,
     )  # fmt: skip
     terms = (*fit.names[:-1], str(x.name or "x")) if covariates is None else ()
-    return call.dataset(fit, (*_SLOPE, "intercept", "r", *MODEL_COLUMNS), terms).assign_attrs(
-        attributes
-    )
+    return call.dataset(fit, (*_SLOPE, "intercept", "r", *MODEL_COLUMNS), terms, **attributes)
 
 
 def ols(

@@ -146,7 +146,7 @@ class Arrays:
         return True
 
     def immediately(self) -> contextlib.AbstractContextManager[Any]:
-        """A context outside `run`, in which concrete arrays give concrete results on their device."""
+        """A context in which concrete arrays give concrete results, on their own device."""
         return contextlib.nullcontext()
 
     def to_host(self, values: Array) -> Any:

@@ -90,7 +90,7 @@ class JaxProducts(JaxArrays):
             return functools.reduce(jnp.add, terms)
         return super().combine(matrix, columns)
 
-    def gram(self, blocks: Sequence[Shifted], ones: bool, scaling: Scaling = Scaling()) -> Array:
+    def gram(self, blocks: Sequence[Shifted], ones: bool, scaling: Scaling) -> Array:
         if sum(values.shape[-2] for values, _ in blocks) > FEW_COLUMNS:
             return self._wide_gram(blocks, ones, scaling)
         # Columns are cut before they are shifted, or XLA would store them.

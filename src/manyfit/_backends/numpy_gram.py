@@ -27,7 +27,7 @@ class NumpyGram(NumpyProducts):
     def fuses_gram(self, width: int, stored: DType, dtype: DType) -> bool:
         return stored == dtype
 
-    def gram(self, blocks: Sequence[Shifted], ones: bool, scaling: Scaling = Scaling()) -> Array:
+    def gram(self, blocks: Sequence[Shifted], ones: bool, scaling: Scaling) -> Array:
         if blocks[0][0].ndim == 2 and blocks[0][0].shape[-1] * (len(blocks[0][0]) + 1) < SMALL:
             columns = self.scaled(self.stack(blocks, ones), scaling)
             return columns.dot(columns.T)

@@ -53,7 +53,7 @@ def _inverse(upper: Array) -> Array:
 
 def _has_long_runs(codes: Array) -> bool:
     """A guess from a sample. Runs are summed several times faster than scattered rows."""
-    return codes.size >= SMALL and np.count_nonzero(codes[1:1025] != codes[:1024]) < 128
+    return codes.size >= SMALL and int(np.count_nonzero(codes[1:1025] != codes[:1024])) < 128
 
 
 class NumpyProducts(IndexedBackend):

@@ -18,9 +18,9 @@ class Scaling(NamedTuple):
     """What becomes of each row (..., 1, n) before it is squared. None leaves it as it is."""
 
     #: Whether it is retained. The others count as 0, whatever they hold.
-    keep: Array | None = None
+    keep: Array | None
     #: The square root of its weight.
-    root: Array | None = None
+    root: Array | None
 
 
 class Products(Arrays):
@@ -143,7 +143,7 @@ class Products(Arrays):
             return parts[0]
         return xp.concat([xp.broadcast_to(p, (*batch, p.shape[-2], n)) for p in parts], axis=-2)
 
-    def gram(self, blocks: Sequence[Shifted], ones: bool, scaling: Scaling = Scaling()) -> Array:
+    def gram(self, blocks: Sequence[Shifted], ones: bool, scaling: Scaling) -> Array:
         """`cross` of the scaled `stack(blocks, ones)` with itself."""
         columns = self.scaled(self.stack(blocks, ones), scaling)
         return self.cross(columns, columns)

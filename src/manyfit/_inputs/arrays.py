@@ -53,7 +53,7 @@ def unmasked(values: Any) -> Operand:
 def array_argument(name: str, value: Any) -> Argument:
     if hasattr(value, "nnz") or hasattr(value, "nse"):
         raise TypeError(f"{name} is sparse: convert it to a dense array, as with {name}.toarray()")
-    elif is_foreign(value):
+    if is_foreign(value):
         operand = Operand(value)
     else:
         try:

@@ -1,6 +1,7 @@
 """Attributes that are computed from a solution whenever they are read."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from manyfit._backends import Backend
@@ -29,6 +30,12 @@ def reading_of(name: str, last: bool, k: int) -> Reading:
     return Reading(statistic, (name, last), k * (k + 6) if "pvalue" in name else size)
 
 
+class _Attribute(property):
+    statistic: str
+    last: bool
+    whole: bool
+
+
 def attribute(name: str, doc: str, *, last: bool = False, whole: bool = False) -> Any:
     """A property for a method of `Statistics`. `whole` marks one that needs all coefficients."""
 
@@ -37,4 +44,22 @@ def attribute(name: str, doc: str, *, last: bool = False, whole: bool = False) -
             self._require_all(name)
         return self._read(reading_of(name, last, self._tree.response.params.shape[-1]))
 
-    return property(get, doc=doc)
+    get.__doc__ = doc
+    made = _Attribute(get)
+    made.statistic, made.last, made.whole = name, last, whole
+    return made
+
+
+def _statistics(be: Backend, solution: Solution, *wanted: tuple[str, bool]) -> tuple[Array, ...]:
+    shared = Statistics(be, solution)
+    found = ((getattr(shared, name)(), last) for name, last in wanted)
+    return tuple(be.copy(values[..., -1]) if last else values for values, last in found)
+
+
+def read_together(fit: Any, names: Sequence[str]) -> dict[str, Array]:
+    """Those of the attributes that a fit can give, in one reading that shares their work."""
+    every = {name: getattr(type(fit), name) for name in names}
+    known = {name: a for name, a in every.items() if not a.whole or fit._can_give(a.statistic)}
+    wanted = tuple((a.statistic, a.last) for a in known.values())
+    reading = Reading(_statistics, wanted, reading_of("pvalue", False, fit._k).size)
+    return dict(zip(known, fit._read(reading), strict=True))

@@ -10,7 +10,7 @@ from manyfit._inputs.options import tail_of
 from manyfit._inputs.shapes import Place, check_broadcast
 from manyfit._inputs.tables import argument
 from manyfit._results import frames, text
-from manyfit._results.attributes import attribute, reading_of, with_statistics
+from manyfit._results.attributes import attribute, read_together, reading_of, with_statistics
 from manyfit._results.base import Labels, Reading, Result, with_ndim
 from manyfit._results.hypothesis import TestResult
 from manyfit._results.newdata import new_design, new_series, on_new_rows
@@ -70,10 +70,13 @@ class Fit(Result):
     def _k(self) -> int:
         return self._tree.response.params.shape[-1]
 
+    def _can_give(self, name: str) -> bool:
+        """For a statistic that involves all coefficients."""
+        classic_f = name in ("f", "f_pvalue") and self._tree.sandwich is None
+        return self._tree.absorbed is None or classic_f
+
     def _require_all(self, name: str) -> None:
-        if self._tree.absorbed is None or (
-            name in ("f", "f_pvalue") and self._tree.sandwich is None
-        ):
+        if self._can_give(name):
             return
         raise AttributeError(
             f"{name} needs the coefficients of the covariates, which line does not keep: read "
@@ -198,7 +201,8 @@ class Fit(Result):
         lead = "" if self._tree.absorbed is None else "slope_"
         names = {"params": "slope" if lead else "params"}
         names |= {name: lead + name for name in ("stderr", "tvalue", "pvalue")}
-        terms = {name: self._be.to_host(getattr(self, source)) for name, source in names.items()}
+        found = read_together(self, list(names.values()))
+        terms = {name: self._be.to_host(found[source]) for name, source in names.items()}
         interval = self._be.to_host(self._interval("conf_int", 0.95))
         terms |= {"conf_low": interval[..., 0], "conf_high": interval[..., 1]}
         return {name: values.reshape(*self.shape, self._k) for name, values in terms.items()}

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from manyfit._extras import require
+from manyfit._results.attributes import read_together
 
 MODEL_COLUMNS = (
     "nobs", "rank", "df_resid", "df_inference", "rss", "tss", "rse", "r2", "r2_adj",
@@ -21,9 +22,8 @@ def to_frame(fit: Any, kind: str) -> Any:
     backend, count = require(fit._labels.library or "pandas", "tables"), math.prod(fit.shape)
     fits, columns = np.arange(count), {}
     if kind == "model":
-        for name in MODEL_COLUMNS:
-            if (values := getattr(fit, name, None)) is not None:
-                columns[name] = fit._be.to_host(values).ravel()
+        for name, values in read_together(fit, MODEL_COLUMNS).items():
+            columns[name] = fit._be.to_host(values).ravel()
     else:
         k = len(fit.names)
         fits = np.repeat(fits, k)

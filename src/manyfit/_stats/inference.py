@@ -184,6 +184,7 @@ class Statistics:
         ]
         return xp.stack([self.unless(end, *gaps, self._df_resid <= 0) for end in ends], axis=-1)
 
+    @functools.cached_property
     def _deviance(self) -> Array:
         be, (nobs, log_weights) = self.be, self.solution.tally
         n = self.positive(nobs)
@@ -194,14 +195,14 @@ class Statistics:
         return deviance if log_weights is None else deviance - log_weights
 
     def loglik(self) -> Array:
-        return self.unless(self._deviance() / -2, self.flagged())
+        return self.unless(self._deviance / -2, self.flagged())
 
     def aic(self) -> Array:
-        return self.unless(self._deviance() + 2 * self.positive(self._rank + 1), self.flagged())
+        return self.unless(self._deviance + 2 * self.positive(self._rank + 1), self.flagged())
 
     def bic(self) -> Array:
         cost = self.xp.log(self.positive(self.solution.tally.nobs)) * self.positive(self._rank + 1)
-        return self.unless(self._deviance() + cost, self.flagged())
+        return self.unless(self._deviance + cost, self.flagged())
 
     # Coefficients
 
@@ -275,6 +276,10 @@ class Statistics:
         return self._per_term(t, *self.no_inference(CONSTANT_Y))
 
     def log_pvalue(self) -> Array:
+        return self._log_pvalue
+
+    @functools.cached_property
+    def _log_pvalue(self) -> Array:
         return t_log_tail(self.be, self.tvalue(), self._tail_df[..., None])
 
     def pvalue(self) -> Array:
