@@ -115,6 +115,10 @@ class Arrays:
         later += rest
         return vectors
 
+    def flag(self, mask: Array, bit: int) -> Array:
+        """A status with `bit` set under `mask`."""
+        return self.cast(mask, self.xp.uint8) * bit
+
     def mark_unless(self, mask: Array, status: Array, bit: int) -> Array:
         """`status`, with `bit` set where `mask` is false."""
         return self.xp.where(mask, status, status | bit)
@@ -154,7 +158,7 @@ class Arrays:
         return np.from_dlpack(self.xp.asarray(values, device=self.xp.Device("CPU_DEVICE")))
 
     def export(self, values: Array) -> Array:
-        """`values` as users receive it."""
+        """`values`, as a scalar if it has no axes and the library has those."""
         return values
 
     # Indexing

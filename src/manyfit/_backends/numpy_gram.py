@@ -157,7 +157,12 @@ def _by_products(gram: Array, blocks: Sequence[Shifted], ones: bool, scaling: Sc
 
     middle = slice(ones, ones + width)
     edges = np.array([*range(ones), *range(middle.stop, gram.shape[-1])], np.intp)
-    side = thin @ wide.mT
+    # A product with so few columns would spend its time packing `wide`.
+    side = (
+        (thin[..., None, :] @ wide.mT[..., None, :, :])[..., 0, :]
+        if len(edges) <= 4
+        else thin @ wide.mT
+    )
     gram[..., middle, middle] = wide @ wide.mT
     gram[..., edges, middle], gram[..., middle, edges] = side, side.mT
     gram[..., edges[:, None], edges] = np.vecdot(thin[..., None, :], thin[..., None, :, :])

@@ -125,7 +125,7 @@ class NumpyProducts(IndexedBackend):
             if gram.ndim == 2 and k < FEW_ROWS:
                 bordered = _border(k).copy()
                 bordered[:k, :k] = gram
-                return np.linalg.cholesky(bordered)[k:, :k].astype(gram.dtype)
+                return self.cast(np.linalg.cholesky(bordered)[k:, :k], gram.dtype)
             return _inverse(np.linalg.cholesky(gram, upper=True))
         except np.linalg.LinAlgError:
             # One matrix fails the whole stack.

@@ -50,11 +50,12 @@ class NumpyBackend(NumpyGram):
     def across_batch(self, matrices: Array) -> Array:
         return np.asfortranarray(matrices) if matrices.shape[-1] < FEW_ROWS else matrices
 
+    def flag(self, mask: Array, bit: int) -> Array:
+        return mask.view(np.uint8) * bit if mask.ndim else np.uint8(bit if mask else 0)
+
     def mark_unless(self, mask: Array, status: Array, bit: int) -> Array:
         # `where` takes several times longer than arithmetic on bytes.
-        if not mask.ndim:
-            return status if mask else status | bit
-        return status | (~mask).view(np.uint8) * bit
+        return status | self.flag(~mask, bit)
 
     def join(self, parts: Sequence[Array]) -> Array:
         if len(parts) > 1:

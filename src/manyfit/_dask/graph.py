@@ -16,7 +16,6 @@ from manyfit._inputs.problem import Problem, with_a_row
 from manyfit._results.base import Labels, Result, with_ndim
 from manyfit._solver.data import Data, Model, Operand
 from manyfit._solver.dense import solve
-from manyfit._solver.fast import flag
 from manyfit._solver.merge import Factor, as_rows, merge, quick_factor
 from manyfit._solver.partial import fit_partial, last_column_only
 from manyfit._solver.robust import fit_dense
@@ -85,10 +84,10 @@ def _solve_factor(be: Backend, model: Model, factor: Factor) -> Solution:
     assert rows.y is not None
     rows = rows._replace(x=(narrowed(rows.x[0]),), y=narrowed(rows.y))
     solution = solve(be, model._replace(omit=False), rows)
-    status = solution.response.status | flag(be, nobs == 0, TOO_FEW_ROWS)
+    status = solution.response.status | be.flag(nobs == 0, TOO_FEW_ROWS)
     if negative is not None:
         status, log_weights = (
-            status | flag(be, negative > 0, INVALID),
+            status | be.flag(negative > 0, INVALID),
             be.cast(log_weights, model.dtype),
         )
     return Solution(

@@ -149,10 +149,7 @@ def prepare(
     first, arrays = len(predictors), [item.operand.values for item in everything]
     shapes = tuple([(item.name, item.operand.values.shape) for item in everything])
     places, ndim, n, widths, axis = locate(shapes, len(designs), first, as_axis(axis))
-    # The result is a table of y's kind, if X is none.
-    libraries = [
-        item.library for item in (*designs, *everything[first:], *predictors) if item.library
-    ]
+    libraries = [item.library for item in everything if item.library]
     if libraries:
         check_indexes(everything)
     eager = [array for array in arrays if not is_lazy(array)]

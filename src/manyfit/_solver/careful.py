@@ -12,7 +12,7 @@ from manyfit._backends import Backend
 from manyfit._solver.data import Model
 from manyfit._solver.extended import power_of_two, split, two_sum
 from manyfit._solver.factor import factorise
-from manyfit._solver.fast import flag, origin_squares
+from manyfit._solver.fast import origin_squares
 from manyfit._solver.frame import Frame, choose_frame
 from manyfit._solver.piece import Piece
 from manyfit._solver.precision import precision
@@ -205,7 +205,7 @@ def _in_data_units(be: Backend, frame: Frame, state: _State) -> tuple[Design, Re
     level = frame.origins.y
     params = unshift(be, origin, shifted, 0 if level is None else level)
     finite = frame.x_finite & frame.y_finite & be.all(xp.isfinite(params)) & xp.isfinite(unit)
-    status = xp.where(finite, flag(be, frame.y_factor == 0, CONSTANT_Y), NONFINITE)
+    status = xp.where(finite, be.flag(frame.y_factor == 0, CONSTANT_Y), NONFINITE)
     response = Response(
         level,
         be.only(xp.isfinite(unit), unit, 1),

@@ -67,7 +67,8 @@ class Data(NamedTuple):
 
     @property
     def operands(self) -> list[Operand]:
-        return [*self.x, *filter(None, self[1:])]
+        x, y, weights = self
+        return [*x, *filter(None, (y, weights))]
 
     def has_low_parts(self, be: Backend, dtype: DType) -> bool:
         return any(op.is_exact(be, dtype) for op in (*self.x, self.y) if op is not None)

@@ -26,12 +26,12 @@ def solve(be: Backend, model: Model, data: Data, penalty: Array | None = None) -
 
 
 def _solve(be: Backend, model: Model, data: Data, penalty: Array | None) -> Solution:
-    penalties = () if penalty is None else (penalty.shape,)
-    batch = joint_shape(data.batch, *penalties)
+    penalties, single = () if penalty is None else (penalty.shape,), not data.ndim
+    batch = () if single else joint_shape(data.batch, *penalties)
     if model.axis != -1:
         data = tree_map(lambda array: be.hold(array, model.axis), data)
     length = dense_piece_length(be, model, data, batch)
-    if not batch:
+    if single:
         solution = fast_pass(be, model, *_moments(be, model, length, data), penalty)
     elif joint_shape(design_batch(model, data), *penalties) == batch:
         solution = _fast_together(be, model, length, data, penalty, batch)
@@ -40,7 +40,6 @@ def _solve(be: Backend, model: Model, data: Data, penalty: Array | None) -> Solu
     if is_finished(be, solution):
         return solution
 
-    single = not batch
     if single:
         data, penalty, solution = tree_map(
             lambda array: array[None, ...], (data, penalty, solution)

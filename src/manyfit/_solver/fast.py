@@ -25,10 +25,6 @@ class CheckedDesign(NamedTuple):
     status: Array
 
 
-def flag(be: Backend, mask: Array, bit: int) -> Array:
-    return be.cast(mask, be.xp.uint8) * bit
-
-
 def origin_squares(be: Backend, model: Model, origin: Array, total_weight: Array) -> Array:
     """What shifting took out of each column's sum of squares (..., p), as far as it is rounded."""
     if any(model.exact):
@@ -75,17 +71,15 @@ def solve_design(
         cost = be.add_after_first(cost, noise)
     safe = is_safe(be, basis, squares, cost)
 
-    status = flag(be, ~safe, NEEDS_CARE)
+    status = be.flag(~safe, NEEDS_CARE)
     if not be.holds_for_all(safe) or penalty is not None:
         # Squares overflow to infinity, never to NaN.
         status = xp.where(xp.isnan(be.sum(squares)), NONFINITE, status)
         status = xp.where(counts.nobs == 0, TOO_FEW_ROWS, status)
     if counts.negative_weights is not None:
-        status = status | flag(be, counts.negative_weights > 0, INVALID)
+        status = status | be.flag(counts.negative_weights > 0, INVALID)
     if penalty is not None:
-        status = (
-            status | flag(be, penalty < 0, INVALID) | flag(be, ~xp.isfinite(penalty), NONFINITE)
-        )
+        status = status | be.flag(penalty < 0, INVALID) | be.flag(~xp.isfinite(penalty), NONFINITE)
     if be.differentiable:
         origin, basis = be.finite(origin), xp.where((status == 0)[..., None, None], basis, 0.0)
     design = Design(origin, basis, be.full(squares.shape, False, xp.bool))
@@ -101,8 +95,7 @@ def solve_response(
     growth: Array | float = 1.0,
 ) -> Response:
     xp, limits = be.xp, precision(be.xp, model.dtype)
-    basis, yy = checked.design.basis, moments.yy
-    assert yy is not None
+    basis, yy = checked.design.basis, be.export(moments.yy)
     effects = be.matvec(basis.mT, moments.xy)
     shifted = be.matvec(basis, effects)
     in_range = (yy >= limits.smallest) & (yy <= 1 / limits.smallest)

@@ -12,7 +12,7 @@ from manyfit._backends.products import Shifted
 from manyfit._solver.data import Data, Model
 from manyfit._solver.derivative import basis_moments, solution_tangent
 from manyfit._solver.factor import pair_products, symmetric
-from manyfit._solver.fast import fast_pass, flag
+from manyfit._solver.fast import fast_pass
 from manyfit._solver.handover import finish, is_finished
 from manyfit._solver.piece import Origins, Parts, Piece
 from manyfit._solver.rows import SHORTEST_PIECE, piece_length, reduce_windows
@@ -216,7 +216,7 @@ def _solve(be: Backend, grouping: Grouping, data: Data, codes: Array) -> Solutio
         model.dtype,
     )
     if not tidy:
-        status = solution.response.status | flag(be, xp.any(codes >= count), INVALID)
+        status = solution.response.status | be.flag(xp.any(codes >= count), INVALID)
         solution = solution._replace(response=solution.response._replace(status=status))
     if is_finished(be, solution):
         return solution

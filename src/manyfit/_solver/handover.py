@@ -6,7 +6,6 @@ from manyfit._backends import Backend
 from manyfit._backends.arrays import Index
 from manyfit._solver.careful import careful_pass
 from manyfit._solver.data import Model
-from manyfit._solver.fast import flag
 from manyfit._solver.piece import Piece
 from manyfit._solver.rows import Rows
 from manyfit._solver.solution import Design, Response, Solution
@@ -66,5 +65,5 @@ def _residual_pass(
     if penalty is not None:
         slopes = response.params[..., int(design.origin is not None) :] / response.unit[..., None]
         unexplained = unexplained + penalty * be.dot(slopes, slopes)
-    status = flag(be, unseen & (size == 0), CONSTANT_Y) | flag(be, unseen & (size != 0), NEEDS_CARE)
+    status = be.flag(unseen & (size == 0), CONSTANT_Y) | be.flag(unseen & (size != 0), NEEDS_CARE)
     return unexplained, status

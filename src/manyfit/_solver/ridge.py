@@ -6,7 +6,6 @@ from typing import NamedTuple
 from manyfit._backends import Backend
 from manyfit._solver.data import Data, Model, Operand
 from manyfit._solver.dense import solve
-from manyfit._solver.fast import flag
 from manyfit._solver.piece import Piece
 from manyfit._solver.robust import basis_and_residuals, leverage
 from manyfit._solver.rows import DenseRows, dense_piece_length, row_loads
@@ -51,7 +50,7 @@ def solve_ridge(be: Backend, model: Model, data: Data, alpha: Array) -> RidgeSol
     solution = solve(be, model, data, alpha)
     design, response = solution[:2]
     effects = response.effects[..., int(model.intercept) :]
-    deficient = flag(be, ~be.all(~design.aliased) & response.answered, RANK_DEFICIENT)
+    deficient = be.flag(~be.all(~design.aliased) & response.answered, RANK_DEFICIENT)
     return RidgeSolution(
         design,
         response.origin,
@@ -146,12 +145,12 @@ def _wide_block(be: Backend, model: Model, data: Data, alpha: Array) -> RidgeSol
 
     finite = be.all(be.all(xp.isfinite(raw.whitened(raw.x(None)))))
     finite = finite & be.all(xp.isfinite(raw.y(None)))[..., 0]
-    status = dual.response.status & VOID | flag(be, ~finite, NONFINITE)
-    status = status | flag(be, counts.nobs == 0, TOO_FEW_ROWS)
+    status = dual.response.status & VOID | be.flag(~finite, NONFINITE)
+    status = status | be.flag(counts.nobs == 0, TOO_FEW_ROWS)
     if counts.negative_weights is not None:
-        status = status | flag(be, counts.negative_weights > 0, INVALID)
+        status = status | be.flag(counts.negative_weights > 0, INVALID)
     unpenalised = alpha[..., 0] == 0
-    trouble = flag(be, size == 0, CONSTANT_Y) | flag(be, unpenalised, RANK_DEFICIENT)
+    trouble = be.flag(size == 0, CONSTANT_Y) | be.flag(unpenalised, RANK_DEFICIENT)
     aliased = be.broadcast(unpenalised[..., None], (*unpenalised.shape, model.k))
     params = unshift(be, origins.x, shifted, 0 if origins.y is None else origins.y)
     return RidgeSolution(

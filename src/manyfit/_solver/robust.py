@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from manyfit._backends import Backend
 from manyfit._solver.data import Data, Model, Operand
 from manyfit._solver.dense import solve
-from manyfit._solver.fast import flag
 from manyfit._solver.groups import Grouping, GroupPiece, GroupRows, solve_groups
 from manyfit._solver.piece import Piece
 from manyfit._solver.precision import precision
@@ -92,7 +91,7 @@ def _sandwich(
         assert count is not None
         meat = meat * ratio(nobs - 1, df_resid) * ratio(count, count - 1)
     elif count is not None:
-        status = status | flag(be, (count > 0) & solution.response.answered, FULL_LEVERAGE)
+        status = status | be.flag((count > 0) & solution.response.answered, FULL_LEVERAGE)
     meat = be.only(solution.response.answered[..., None, None], meat)
     return Sandwich(meat, count if kind == "cluster" else None), status
 
@@ -154,9 +153,7 @@ def fit_groups(
     if covariance is None:
         return solution
     if clusters is not None:
-        status = solution.response.status | flag(
-            be, be.xp.any(clusters >= covariance.size), INVALID
-        )
+        status = solution.response.status | be.flag(be.xp.any(clusters >= covariance.size), INVALID)
         solution = solution._replace(response=solution.response._replace(status=status))
     arguments = ((grouping, covariance), None, data, solution, groups, codes)
     return _attach(solution, *be.local().run_blocked(_grouped, *arguments))

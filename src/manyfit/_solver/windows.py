@@ -13,7 +13,7 @@ from manyfit._backends.arrays import Index
 from manyfit._solver.data import Data, Model
 from manyfit._solver.derivative import BasisMoments, moments_in_basis, row_changes, solution_tangent
 from manyfit._solver.factor import pair_products, symmetric
-from manyfit._solver.fast import fast_pass, flag
+from manyfit._solver.fast import fast_pass
 from manyfit._solver.handover import finish, is_finished
 from manyfit._solver.merge import (
     Factor,
@@ -178,7 +178,7 @@ def _fast_block(
 
     solution = tree_map(along_time, solution)
     short = (solution.tally.nobs < windowing.min_obs) | (times < windowing.first)
-    status = solution.response.status | flag(be, short, TOO_FEW_ROWS)
+    status = solution.response.status | be.flag(short, TOO_FEW_ROWS)
     return solution._replace(response=solution.response._replace(status=status))
 
 

@@ -9,7 +9,6 @@ from typing import Any
 
 from manyfit._backends import Backend
 from manyfit._solver.factor import invert_triangle
-from manyfit._solver.fast import flag
 from manyfit._solver.precision import precision
 from manyfit._solver.solution import Solution
 from manyfit._stats.hypothesis import Test, log_pvalue, wald
@@ -107,8 +106,8 @@ class Statistics:
         deficient = ~be.all(~self.solution.design.aliased)
         if absorbed is not None:
             deficient = deficient | absorbed.deficient
-        derived = flag(be, deficient, RANK_DEFICIENT) | flag(
-            be, self._df_inference <= 0, TOO_FEW_ROWS
+        derived = be.flag(deficient, RANK_DEFICIENT) | be.flag(
+            self._df_inference <= 0, TOO_FEW_ROWS
         )
         status = self.xp.where(self.flagged(), stored & VOID, stored & PUBLIC | derived)
         return be.cast(status, self.xp.int32)
