@@ -195,7 +195,7 @@ class Arrays:
         return order[: int(self.xp.count_nonzero(mask))]
 
     def argsort(self, values: Array) -> Array:
-        """An order along the last axis, in which ties may fall either way."""
+        """An order along the last axis of values that are not negative. Ties fall either way."""
         return self.xp.argsort(values, axis=-1)
 
     def unsort(self, values: Array, order: Array) -> Array:

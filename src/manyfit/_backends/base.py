@@ -184,7 +184,7 @@ class Backend(Products):
         return False
 
     def collapse(self, counts: Array) -> Array:
-        """`counts`, with size 1 on all axes if they are all equal and that is cheap to find."""
+        """`counts`, or one scalar if they are all equal and that is cheap to find."""
         return counts
 
     def select(self, mask: Array, size: int) -> tuple[Any, Callable[[Any], tuple[Array, Any]]]:

@@ -60,6 +60,10 @@ class JaxProducts(JaxArrays):
     def minimum_from_end(self, values: Array) -> Array:
         return lax.cummin(values, values.ndim - 1, reverse=True)
 
+    def argsort(self, values: Array) -> Array:
+        # Such floats are in the order of their bits, which XLA compares much faster.
+        return jnp.argsort(values.view(f"i{values.dtype.itemsize}"), stable=False)
+
     def unsort(self, values: Array, order: Array) -> Array:
         return jnp.put_along_axis(values, order, values, -1, inplace=False)
 

@@ -126,8 +126,8 @@ class NumpyBackend(NumpyGram):
         return not values.size or bool(least <= values.min() and values.max() <= 1 / least)
 
     def collapse(self, counts: Array) -> Array:
-        if counts.size > 1 and counts.min() == counts.max():
-            return counts[(slice(1),) * counts.ndim]
+        if counts.size == 1 or (counts.size and counts.min() == counts.max()):
+            return counts[(0,) * counts.ndim]
         return counts
 
     def unsort(self, values: Array, order: Array) -> Array:

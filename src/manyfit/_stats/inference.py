@@ -279,7 +279,11 @@ class Statistics:
 
     @functools.cached_property
     def _log_pvalue(self) -> Array:
-        return t_log_tail(self.be, self.tvalue(), self._tail_df[..., None])
+        t, df = self.tvalue(), self._tail_df
+        # Without needless axes, the many steps of a single tail are on scalars.
+        if t.shape[-1] == 1:
+            return t_log_tail(self.be, t[..., 0], df)[..., None]
+        return t_log_tail(self.be, t, df[..., None] if df.ndim else df)
 
     def pvalue(self) -> Array:
         return exp_of(self.be, self.log_pvalue())
