@@ -221,3 +221,32 @@ def test_a_fit_is_immutable_picklable_and_free_of_the_data():
     assert type(copy) is mf.LineFit
     same_fit(copy[1], exact(X5, Y5), names=("params", "stderr"))
     close(copy.predict(10), [13.5, 13.5])
+
+
+@pytest.mark.parametrize("axis", [-1, 0])
+@pytest.mark.parametrize("trouble", ["none", "weights", "gaps"])
+@pytest.mark.parametrize("shape", [(9000, 12, 9), (6000, 50, 2), (1500, 60, 11), (40, 700, 40)])
+def test_batches_of_several_tiles(rng, shape, trouble, axis):
+    """NumPy sums large batches in a way of its own for each of these shapes and layouts."""
+    X, y = realistic(rng, shape[:1], *shape[1:])
+    weights = None if trouble == "none" else rng.uniform(1, 2, y.shape)
+    given_X, given_y = X.copy(), y.copy()
+    if trouble == "gaps":
+        given_X[::2, 0, -1], given_y[1::2, 1] = np.nan, np.nan
+    laid_out = [a if a is None or axis else a.T.copy() for a in (given_y, weights)]
+    policy = "omit" if trouble == "gaps" else "propagate"
+    fit = mf.ols(given_X, laid_out[0], weights=laid_out[1], axis=axis, nan_policy=policy)
+    for i in (0, len(y) // 2 + 1, -1):
+        kept = np.isfinite(given_y[i] + given_X[i, :, -1])
+        root = np.sqrt(kept * (1.0 if weights is None else weights[i]))
+        A = np.column_stack([np.ones(len(root)), X[i]]) * root[:, None]
+        close(fit.params[i], np.linalg.lstsq(A, y[i] * root)[0], 1e-7, 1e-8)
+
+
+@pytest.mark.parametrize(("n", "p"), [(9001, 12), (500, 200)])
+def test_long_and_wide_fits_with_weights(xp, rng, n, p):
+    X, y = rng.normal(size=(2, n, p)) + 5, rng.normal(size=(2, n))
+    weights = rng.integers(0, 4, (2, n)).astype(float)
+    root = np.sqrt(weights[1])
+    A = np.column_stack([np.ones(n), X[1]]) * root[:, None]
+    close(xp.ols(X, y, weights=weights).params[1, :], np.linalg.lstsq(A, y[1] * root)[0], 0, 1e-9)

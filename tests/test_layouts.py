@@ -138,3 +138,12 @@ def test_timestamps_and_price_levels_over_a_million_rows(rng, window):
         scale = centred.std(0)
         slopes = np.linalg.lstsq(centred / scale, y[rows] - y[rows].mean())[0] / scale
         close((fit[t].params[1:] - slopes) / fit[t].stderr[1:], 0, atol=1e-8)
+
+
+def test_groups_whose_rows_lie_in_runs(rng, dtype):
+    X, y = realistic(rng, (), 30_000, 2, dtype)
+    codes = np.arange(30_000) // 70 % 100
+    fit = mf.grouped(X, y, codes)
+    for group in (0, 28, 99):
+        rows = codes == group
+        agrees_with_exact(fit[group], X[rows], y[rows], tolerance(dtype))

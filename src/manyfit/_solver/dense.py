@@ -8,7 +8,15 @@ from manyfit._solver.data import Data, Model, batch_of, design_batch, has_gaps
 from manyfit._solver.derivative import basis_moments, solution_tangent
 from manyfit._solver.fast import CheckedDesign, fast_pass, solve_design, solve_response
 from manyfit._solver.handover import finish, is_finished
-from manyfit._solver.piece import WIDEST_PRODUCT_TABLE, Counts, Moments, Origins, Piece
+from manyfit._solver.moments import (
+    WIDEST_PRODUCT_TABLE,
+    Moments,
+    choose_origins,
+    choose_y_origin,
+    moments_of,
+    response_moments,
+)
+from manyfit._solver.piece import Counts, Origins, Piece
 from manyfit._solver.precondition import Preconditioner, precondition, restore
 from manyfit._solver.rows import DenseRows, dense_piece_length, row_loads
 from manyfit._solver.solution import Response, Solution
@@ -52,7 +60,7 @@ def _solve(be: Backend, model: Model, data: Data, penalty: Array | None) -> Solu
 
 
 def _moment_loads(be: Backend, model: Model, data: Data, length: int) -> list[Load]:
-    """The working arrays of `Piece.moments`."""
+    """The working arrays of `moments_of`."""
     x_batch, designs = batch_of(data.x), design_batch(model, data)
     if x_batch != designs and model.k <= WIDEST_PRODUCT_TABLE:
         return [(x_batch, length * model.k**2), (designs, 2 * length)]
@@ -71,8 +79,8 @@ def _solve_loads(be: Backend, loads: list[Load], batch: Shape, per_fit: int) -> 
 
 def _moments(be: Backend, model: Model, length: int, data: Data) -> tuple[Moments, Origins, Counts]:
     rows = DenseRows(be, model, data, length)
-    origins = rows.middle().origins()
-    moments, counts = rows.reduce(lambda piece: (piece.moments(origins), piece.counts()))
+    origins = choose_origins(rows.middle())
+    moments, counts = rows.reduce(lambda piece: (moments_of(piece, origins), piece.counts()))
     return moments, origins, counts
 
 
@@ -122,8 +130,8 @@ def _fast_separately(
 
     def moments_of_responses(data: Data, origin: Array | None) -> tuple[Moments, Array | None]:
         rows = DenseRows(be, model, data, length)
-        origins = Origins(origin, be.pin(rows.middle().y_origin()))
-        return rows.reduce(lambda piece: piece.response_moments(origins)), origins.y
+        origins = Origins(origin, be.pin(choose_y_origin(rows.middle())))
+        return rows.reduce(lambda piece: response_moments(piece, origins)), origins.y
 
     def of_responses(data: Data, checked: CheckedDesign) -> Response:
         loads = [*row_loads(data, length), (data.batch, model.k)]

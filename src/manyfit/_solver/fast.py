@@ -10,7 +10,8 @@ from typing import NamedTuple
 from manyfit._backends import Backend
 from manyfit._solver.data import Model
 from manyfit._solver.factor import factorise
-from manyfit._solver.piece import Counts, Moments, Origins
+from manyfit._solver.moments import Moments
+from manyfit._solver.piece import Counts, Origins
 from manyfit._solver.precision import precision
 from manyfit._solver.solution import Design, Response, Solution, Tally, unshift
 from manyfit._status import INVALID, NEEDS_CARE, NEEDS_RESIDUALS, NONFINITE, TOO_FEW_ROWS, VOID

@@ -14,6 +14,7 @@ from manyfit._solver.derivative import basis_moments, solution_tangent
 from manyfit._solver.factor import pair_products, symmetric
 from manyfit._solver.fast import fast_pass
 from manyfit._solver.handover import finish, is_finished
+from manyfit._solver.moments import moments_of
 from manyfit._solver.piece import Origins, Parts, Piece
 from manyfit._solver.rows import SHORTEST_PIECE, piece_length, reduce_windows
 from manyfit._solver.solution import Solution
@@ -103,7 +104,7 @@ class GroupPiece(Piece):
             return parts[0] - self.spread(origin), None
         return super()._shifted(parts, origin)
 
-    def _gram(self, blocks: list[Shifted]) -> Array:
+    def gram(self, blocks: list[Shifted]) -> Array:
         be, ones = self.be, self.model.intercept and self.keep is None
         columns = be.segment_columns(blocks, self.model.intercept and not ones, self._scaling())
         sums = [self._sums(products) for products in pair_products(columns)]
@@ -202,7 +203,7 @@ def _solve(be: Backend, grouping: Grouping, data: Data, codes: Array) -> Solutio
     xp, (model, count, tidy) = be.xp, grouping
     rows = GroupRows(be, grouping, data, codes)
     origins = rows.origins()
-    moments, counts = rows.reduce(lambda piece: (piece.moments(origins), piece.counts()))
+    moments, counts = rows.reduce(lambda piece: (moments_of(piece, origins), piece.counts()))
 
     growth = None
     if model.dtype == xp.float32 and not be.widens_segment_sums:

@@ -9,6 +9,7 @@ from manyfit._solver.data import Data, Model, Operand
 from manyfit._solver.dense import dense_moments
 from manyfit._solver.factor import factorise, triangularise
 from manyfit._solver.fast import is_safe
+from manyfit._solver.moments import choose_origins
 from manyfit._solver.piece import Counts, Origins, Piece
 from manyfit._solver.precision import precision
 from manyfit._solver.rows import dense_piece_length
@@ -30,7 +31,7 @@ def _unshared(be: Backend, factor: Factor) -> Factor:
 
 def factor_of(piece: Piece) -> Factor:
     """By orthogonalising the rows."""
-    be, origins = piece.be, piece.origins(shared=False)
+    be, origins = piece.be, choose_origins(piece, shared=False)
     triangle = triangularise(be, piece.whitened(piece.xy(origins)))
     return _unshared(be, Factor(origins, triangle, piece.counts()))
 

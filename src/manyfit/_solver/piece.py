@@ -10,14 +10,11 @@ from typing import Any, NamedTuple
 from manyfit._backends import Backend
 from manyfit._backends.base import Combine
 from manyfit._backends.products import Scaling, Shifted
-from manyfit._solver.data import Data, Model, Operand, design_batch
+from manyfit._solver.data import Data, Model, Operand
 from manyfit._solver.solution import Design, Response, shifted_params
 from manyfit._tree import Array, Tree, joint_shape
 
 Parts = tuple[Array, Array | None]
-
-# Beyond this, a table of the products of all pairs of a shared design's columns is too large.
-WIDEST_PRODUCT_TABLE = 24
 
 
 class Origins(NamedTuple):
@@ -31,18 +28,6 @@ class Counts(NamedTuple):
     negative_weights: Array | None = None
 
 
-class Moments(NamedTuple):
-    """Weighted sums of products of A = [1, X - origin] and y - origin."""
-
-    xx: Array | None
-    xy: Array | None
-    yy: Array | None
-
-    @classmethod
-    def from_gram(cls, gram: Array) -> "Moments":
-        return cls(gram[..., :-1, :-1], gram[..., :-1, -1], gram[..., -1, -1])
-
-
 class Piece:
     """Rows of a dense batch: every fit has its own n rows, or shares them by broadcasting."""
 
@@ -50,7 +35,7 @@ class Piece:
         self, be: Backend, model: Model, data: Data, clean: bool = False, present: Array = None
     ) -> None:
         """`clean` zeroes NaN and infinities, for work whose derivative will be taken."""
-        self.be, self.model, self.n, self._data = be, model, data.n, data
+        self.be, self.model, self.n, self.data = be, model, data.n, data
         self._x = [self._parts(operand) for operand in data.x]
         self._y = None if data.y is None else self._parts(data.y)
         weights = None if data.weights is None else self._parts(data.weights)[0]
@@ -59,13 +44,14 @@ class Piece:
         if clean:
             self._x = [be.finite(parts) for parts in self._x]
             self._y, weights = be.finite((self._y, weights))
+        self.y_values = None if self._y is None else self._y[0]
         self._signed_weights = None if weights is None else self.masked(weights)
         #: (..., 1, n), 0 on removed rows, or None if all retained rows have weight 1.
         self.weights = None if weights is None else be.xp.abs(self._signed_weights)
 
     @property
     def two_part(self) -> bool:
-        return self._data.has_low_parts(self.be, self.model.dtype)
+        return self.data.has_low_parts(self.be, self.model.dtype)
 
     def _parts(self, operand: Operand) -> Parts:
         high, low = operand.parts(self.be, self.model.dtype)
@@ -157,7 +143,8 @@ class Piece:
             return high, origin
         return (high if origin is None else high - self.spread(origin)) + low, None
 
-    def _gram(self, blocks: list[Shifted]) -> Array:
+    def gram(self, blocks: list[Shifted]) -> Array:
+        """Weighted sums of products of the blocks' columns, after the ones if there are any."""
         return self.be.gram(blocks, self.model.intercept, self._scaling())
 
     # Columns
@@ -197,7 +184,7 @@ class Piece:
 
         return Data((operand(self._x),), operand([self._y]), Operand(self.row_weights().mT))
 
-    def _x_blocks(self, origin: Array | None) -> list[Shifted]:
+    def x_blocks(self, origin: Array | None) -> list[Shifted]:
         blocks, start = [], 0
         for parts in self._x:
             stop = start + parts[0].shape[-2]
@@ -211,7 +198,7 @@ class Piece:
 
     def all_x(self, origin: Array | None) -> Array:
         """[1, X - origin] on all rows, removed ones too."""
-        return self.be.stack(self._x_blocks(origin), self.model.intercept)
+        return self.be.stack(self.x_blocks(origin), self.model.intercept)
 
     def all_y(self, origin: Array | None) -> Array:
         return self.be.stack([self._y_block(origin)], False)
@@ -222,10 +209,20 @@ class Piece:
 
     def predictors(self, origin: Array | None) -> list[Array]:
         """`x` without its ones and with its operands apart, which a compiler need not store."""
-        return [self.masked(self.be.stack([block], False)) for block in self._x_blocks(origin)]
+        return [self.masked(self.be.stack([block], False)) for block in self.x_blocks(origin)]
 
     def y(self, origin: Array | None) -> Array:
         return self.masked(self.all_y(origin))
+
+    def blocks(self, origins: Origins) -> list[Shifted]:
+        return self.x_blocks(origins.x) + ([] if self._y is None else [self._y_block(origins.y)])
+
+    def xy(self, origins: Origins) -> Array:
+        """[1, X - origin, y - origin], with zeros on removed rows."""
+        return self.masked(self.be.stack(self.blocks(origins), self.model.intercept))
+
+    def whitened(self, values: Array) -> Array:
+        return values if self.weights is None else values * self.be.sqrt(self.weights)
 
     def residuals(self, design: Design, response: Response, *x: Array) -> Array:
         """The residuals in the response's unit, given `x` or `predictors` about the origin."""
@@ -239,56 +236,7 @@ class Piece:
         residuals = (self.y(response.origin) - fitted) / self.spread(response.unit[..., None])
         return self.be.only(self.spread(response.answered[..., None]), residuals)
 
-    # Sums for the fast pass
-
-    def _shares_x(self) -> bool:
-        """Whether fits with one X differ in their gaps or weights."""
-        if self.keep is None or self.model.k > WIDEST_PRODUCT_TABLE:
-            return False
-        batch = joint_shape(*(high.shape[:-2] for high, _ in self._x))
-        return batch != joint_shape(batch, self.keep.shape[:-2])
-
-    def origins(self, shared: bool = True) -> Origins:
-        """A row to subtract before squaring. Any will do: the check measures what it costs.
-
-        If `shared`, fits with one X get one origin for it, which some may not have retained.
-        """
-        be, xp = self.be, self.be.xp
-        if not self.model.intercept:
-            return Origins()
-        if self.keep is None:
-            return Origins(be.join([x[..., self.n // 2] for x in self.x_values()]), self.y_origin())
-        if not (shared and self._shares_x()):
-            return self.origins_at(self._heaviest_row())
-        batch = joint_shape(*(x.shape[:-2] for x in self.x_values()))
-        axes = tuple(axis for axis, size in enumerate(batch) if size == 1)
-        off_centre = xp.abs(be.arange(self.n) - self.n // 2)
-        cost = xp.where(xp.any(self.keep, axis=axes, keepdims=True), off_centre, self.n)
-        row = xp.argmin(cost, axis=-1, keepdims=True)
-        return Origins(be.join([self._pick(x, row) for x in self.x_values()]), self.y_origin())
-
-    def y_origin(self) -> Array | None:
-        if self._y is None or not self.model.intercept:
-            return None
-        if self.keep is None:
-            return self.be.copy(self._y[0][..., 0, self.n // 2])
-        return self._pick(self._y[0], self._heaviest_row())[..., 0]
-
-    def origins_at(self, row: Array) -> Origins:
-        """The values of each fit's `row` (..., 1, 1)."""
-        if not self.model.intercept:
-            return Origins()
-        level = None if self._y is None else self._pick(self._y[0], row)[..., 0]
-        return Origins(self.be.join([self._pick(x, row) for x in self.x_values()]), level)
-
-    def _heaviest_row(self) -> Array:
-        merit = self.be.sortable(self.keep) if self.weights is None else self.weights
-        return self.be.xp.argmax(merit, axis=-1, keepdims=True)
-
-    def _pick(self, values: Array, row: Array) -> Array:
-        picked = self.be.xp.take_along_axis(values, row, axis=-1)[..., 0]
-        # A fit may have no retained row in this piece.
-        return self.be.constant(self.be.xp.where(self.be.xp.isfinite(picked), picked, 0.0))
+    # Counts
 
     def log_weights(self) -> Array | None:
         if self.weights is None:
@@ -304,47 +252,3 @@ class Piece:
             return Counts(self.count(self.keep))
         negative = self.count(self.negative_weights())
         return Counts(self.count(self.keep), self.sum(logs)[..., 0], negative)
-
-    def _blocks(self, origins: Origins) -> list[Shifted]:
-        return self._x_blocks(origins.x) + ([] if self._y is None else [self._y_block(origins.y)])
-
-    def xy(self, origins: Origins) -> Array:
-        """[1, X - origin, y - origin], with zeros on removed rows."""
-        return self.masked(self.be.stack(self._blocks(origins), self.model.intercept))
-
-    def whitened(self, values: Array) -> Array:
-        return values if self.weights is None else values * self.be.sqrt(self.weights)
-
-    def moments(self, origins: Origins) -> Moments:
-        alone = not self._data.ndim
-        if self._y is not None and (
-            alone
-            or (not self._shares_x() and design_batch(self.model, self._data) == self._data.batch)
-        ):
-            return Moments.from_gram(self._gram(self._blocks(origins)))
-        if self._shares_x():
-            gram = self._shared_gram(origins.x)
-        else:
-            gram = self._gram(self._x_blocks(origins.x))
-        if self._y is None:
-            return Moments(gram, None, None)
-        return self.response_moments(origins)._replace(xx=gram)
-
-    def response_moments(self, origins: Origins) -> Moments:
-        """The moments that involve y, without a copy of a shared X for each fit."""
-        xp, x, y = self.be.xp, self.all_x(origins.x), self.be.pin(self.y(origins.y))
-        if self.keep is not None:
-            x = xp.where(xp.isfinite(x), x, 0.0)
-        weighted = self.weighted(y)
-        return Moments(None, self.cross(x, weighted)[..., 0], self.dot(weighted, y))
-
-    def _shared_gram(self, origin: Array | None) -> Array:
-        """All Gram matrices of one X, as one product of its pairs of columns with the weights."""
-        be, xp, k, x = self.be, self.be.xp, self.model.k, self.all_x(origin)
-        table = xp.reshape(x[..., None, :] * x[..., None, :, :], (*x.shape[:-2], k * k, self.n))
-        usable = xp.all(xp.isfinite(table), axis=-2, keepdims=True)
-        table = xp.concat([xp.where(usable, table, 0.0), be.cast(~usable, x.dtype)], axis=-2)
-        sums = self.cross(table, self.row_weights())[..., 0]
-        # A fit that retains an unusable row is left to the careful pass.
-        gram = xp.where(sums[..., -1:] > 0, math.inf, sums[..., :-1])
-        return xp.reshape(gram, (*gram.shape[:-1], k, k))

@@ -10,6 +10,7 @@ from manyfit._backends import Backend
 from manyfit._solver.data import Data, Model, Operand
 from manyfit._solver.factor import factorise
 from manyfit._solver.fast import is_safe
+from manyfit._solver.moments import choose_origins
 from manyfit._solver.piece import Piece
 from manyfit._solver.precision import precision
 from manyfit._solver.solution import Solution, unshift
@@ -32,7 +33,7 @@ def precondition(be: Backend, model: Model, data: Data) -> tuple[Data, Precondit
     """`data` with new columns. They are the old ones, shifted, if that is as good or is unsafe."""
     xp, limits, (operand,) = be.xp, precision(be.xp, model.dtype), data.x
     piece = Piece(be, model._replace(omit=False), Data((operand._replace(missing=None),), None))
-    origin = piece.origins().x
+    origin = choose_origins(piece).x
     assert origin is not None
     origin = xp.where(xp.isfinite(origin), origin, 0.0)
     columns = piece.all_x(origin)

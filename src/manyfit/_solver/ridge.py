@@ -6,6 +6,7 @@ from typing import NamedTuple
 from manyfit._backends import Backend
 from manyfit._solver.data import Data, Model, Operand
 from manyfit._solver.dense import solve
+from manyfit._solver.moments import choose_origins
 from manyfit._solver.piece import Piece
 from manyfit._solver.robust import basis_and_residuals, leverage
 from manyfit._solver.rows import DenseRows, dense_piece_length, row_loads
@@ -102,7 +103,7 @@ def _wide(be: Backend, model: Model, data: Data, alpha: Array) -> RidgeSolution:
 
 def _wide_block(be: Backend, model: Model, data: Data, alpha: Array) -> RidgeSolution:
     xp, raw, piece = be.xp, Piece(be, model, data), Piece(be, model, data, clean=True)
-    origins, counts = be.constant(piece.origins(shared=False)), raw.counts()
+    origins, counts = be.constant(choose_origins(piece, shared=False)), raw.counts()
     x, y = piece.x(origins.x)[..., int(model.intercept) :, :], piece.y(origins.y)
     weights = piece.row_weights()
     root = be.sqrt(weights)
