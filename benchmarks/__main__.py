@@ -28,7 +28,7 @@ SUITES = {
     "ridge": ("Ridge", transforms.ridge, ("jax", "numpy")),
     "tables": ("Tables", adapters.tables, ("numpy",)),
     "cubes": ("Dask", adapters.cubes, ("numpy",)),
-    "survey": ("Every interface", survey, BOTH),
+    "survey": ("Every interface", survey, (*BOTH, "cupy")),
 }
 OTHERS = {
     "compile": lambda run: transforms.compile_times(),
@@ -67,7 +67,7 @@ def lines(options):
         jax.config.update("jax_enable_x64", True)
         # Peers get full precision too.
         jax.config.update("jax_default_matmul_precision", "highest")
-    found = gpu_libraries() if "device" in options.suites else []
+    found = gpu_libraries()
     run = Run(options.scale, options.seed, bool(found))
     suites = SUITES | {
         "device": (
@@ -85,7 +85,8 @@ def lines(options):
             continue
         title, jobs, libraries = suites[name]
         for library in libraries:
-            if options.backend in (None, library) and installed(library):
+            usable = library in found if library == "cupy" else installed(library)
+            if options.backend in (None, library) and usable:
                 yield f"### {title}, {NAMES[library]}\n"
                 if jobs.__doc__:
                     yield inspect.getdoc(jobs) + "\n"
