@@ -9,7 +9,7 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import ROOT, X5, Y5, close, realistic, same_fit
+from helpers import ROOT, X5, Y5, agrees_with_exact, close, realistic, same_fit
 
 import manyfit as mf
 
@@ -269,6 +269,16 @@ def test_lowering_for_cuda(jax, monkeypatch, p, plan):
     assert dots and all("precision = [HIGHEST, HIGHEST]" in line for line in dots)
     # QR, SVD and host callbacks would be custom calls. Cholesky is batched on a GPU.
     assert set(re.findall(r"custom_call @(\w+)", text)) <= {"AllocateBuffer", "cusolver_potrf_ffi"}
+
+
+def test_the_plan_for_a_gpu(jax, monkeypatch, rng):
+    """Its running sums and its way of finding the fits that failed also run on a CPU."""
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    X, y = realistic(rng, (), 200, 2)
+    X[100:, 1] = X[100:, 0] + 1e-6 * X[100:, 1]
+    fit = jax.jit(lambda X, y: mf.rolling(X, y, 30))(X, y)
+    for end in (60, 170):
+        agrees_with_exact(fit[end - 1], X[end - 30 : end], y[end - 30 : end], 1e-8)
 
 
 def test_numpy_timestamps_beside_float32_arrays(jax):

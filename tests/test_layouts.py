@@ -39,7 +39,7 @@ def test_groups_with_weights_gaps_and_robust_errors(xp, rng, kind):
         cov_type = {"HAC": mf.HAC(3), "cluster": mf.Cluster(clusters[rows], 7)}.get(kind, kind)
         return {"weights": weights[rows], "nan_policy": "omit", "cov_type": cov_type}
 
-    fit = xp.grouped(X, y, groups, **options(slice(None)))
+    fit = xp.grouped(X, y, groups, 12, **options(slice(None)))
     for g in range(12):
         rows = groups == g
         names = ("params", "stderr", "pvalue", "loglik", "df_inference", "status")
@@ -50,7 +50,7 @@ def test_group_means_far_apart_lose_no_digits(xp, rng):
     groups = rng.integers(0, 5, 200)
     x = rng.normal(size=200) + 1e7 * groups
     y = 2 * x + rng.normal(size=200) - 3e7 * groups
-    fit = xp.grouped(x, y, groups)
+    fit = xp.grouped(x, y, groups, 5)
     for g in range(1, 5):
         agrees_with_exact(fit[g], x[groups == g], y[groups == g], 1e-12)
 
