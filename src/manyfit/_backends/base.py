@@ -114,7 +114,8 @@ class Backend(Products):
             for target, values in zip(leaves(results[None]), leaves(part), strict=True):
                 target[region(target)] = values
 
-        self._each(run_block, cuts_of(batch, block))
+        # Only from two fits on does a result of size 1 show that it is shared.
+        self._each(run_block, cuts_of(batch, block, shortest=2))
         return results[None]
 
     def _empty(self, likes: list[Array], shapes: list[Shape]) -> list[Array]:

@@ -41,10 +41,10 @@ def block_shape(batch: Shape, loads: Sequence[Load], budget: float) -> Shape:
     return block
 
 
-def cuts_of(batch: Shape, block: Shape) -> list[tuple[slice, ...]]:
-    """The slices of each block. The last overlaps the one before if it would hold a single fit."""
+def cuts_of(batch: Shape, block: Shape, shortest: int = 1) -> list[tuple[slice, ...]]:
+    """The slices of each block. A last one below `shortest` overlaps the one before."""
     spans = (
-        [slice(min(at, n - min(size, 2)), min(at + size, n)) for at in range(0, n, size)]
+        [slice(min(at, n - min(size, shortest)), min(at + size, n)) for at in range(0, n, size)]
         for n, size in zip(batch, block, strict=True)
     )
     return list(itertools.product(*spans))

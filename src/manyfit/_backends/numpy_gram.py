@@ -9,6 +9,7 @@ from manyfit._backends.blocks import block_shape, cuts_of
 from manyfit._backends.indexed import stacked_batch
 from manyfit._backends.numpy_products import (
     FEW_ROWS,
+    FEW_VECTORS,
     SMALL,
     NumpyProducts,
     copied,
@@ -28,7 +29,8 @@ class NumpyGram(NumpyProducts):
         return stored == dtype
 
     def gram(self, blocks: Sequence[Shifted], ones: bool, scaling: Scaling) -> Array:
-        if blocks[0][0].ndim == 2 and blocks[0][0].shape[-1] * (len(blocks[0][0]) + 1) < SMALL:
+        first = blocks[0][0]
+        if first.ndim == 2 and first.size + first.shape[-1] < SMALL:
             columns = self.scaled(self.stack(blocks, ones), scaling)
             return columns.dot(columns.T)
         largest = max((values for values, _ in blocks), key=np.size)
@@ -49,6 +51,7 @@ class NumpyGram(NumpyProducts):
         else:
             gram, method = np.empty((*batch, size, size), largest.dtype), _by_products
 
+        # Tiles must not overlap, as threads add up their sums in place.
         def of_tile(cuts: tuple[slice, ...]) -> None:
             def part(array: Array | None) -> Array | None:
                 if array is None:
@@ -66,7 +69,7 @@ class NumpyGram(NumpyProducts):
 
 def _is_faster_across(values: Array, batch: Shape) -> bool:
     n = values.shape[-1]
-    steps = [abs(step) for step, size in zip(values.strides, values.shape[:-2]) if size > 1]  # noqa: B905
+    steps = [abs(values.strides[i]) for i in range(len(batch)) if values.shape[i] > 1]
     closer = min(steps, default=math.inf) < abs(values.strides[-1])
     return math.prod(batch) >= 64 and n <= LONGEST_SUM and (n < FEW_ROWS or closer)
 
@@ -120,9 +123,8 @@ def _by_pairs(gram: Array, columns: Array, across: bool) -> None:
     if first:
         n = columns.shape[1 if across else -1]
         ones = np.ones(n, gram.dtype)
-        sums = (
-            ones @ columns.reshape(len(columns), n, -1) if across else columns.reshape(-1, n) @ ones
-        )
+        rows = columns.reshape(len(columns), n, -1).mT if across else columns.reshape(-1, n)
+        sums = rows @ ones
         gram[0, 0], gram[0, 1:] = n, sums.reshape(gram[0, 1:].shape)
     for i in range(1, len(gram)):
         gram[i, :i] = gram[:i, i]
@@ -157,12 +159,10 @@ def _by_products(gram: Array, blocks: Sequence[Shifted], ones: bool, scaling: Sc
 
     middle = slice(ones, ones + width)
     edges = np.array([*range(ones), *range(middle.stop, gram.shape[-1])], np.intp)
-    # A product with so few columns would spend its time packing `wide`.
-    side = (
-        (thin[..., None, :] @ wide.mT[..., None, :, :])[..., 0, :]
-        if len(edges) <= 4
-        else thin @ wide.mT
-    )
+    if len(edges) <= FEW_VECTORS:
+        side = (thin[..., None, :] @ wide.mT[..., None, :, :])[..., 0, :]
+    else:
+        side = thin @ wide.mT
     gram[..., middle, middle] = wide @ wide.mT
     gram[..., edges, middle], gram[..., middle, edges] = side, side.mT
     gram[..., edges[:, None], edges] = np.vecdot(thin[..., None, :], thin[..., None, :, :])

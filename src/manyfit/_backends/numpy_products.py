@@ -14,6 +14,8 @@ FEW_ROWS = 32
 SMALL = 8192
 # Beyond this many small matrices, loops across the batch beat a LAPACK call for each.
 FEW_MATRICES = 100
+# Up to this many vectors meet a matrix one by one, as a matrix product would mostly be packing it.
+FEW_VECTORS = 4
 
 
 def runs_along_last_axis(values: Array) -> bool:
@@ -35,7 +37,7 @@ def zero_unless(keep: Array, values: Array, out: Array | None = None) -> Array:
 
 @functools.lru_cache(maxsize=FEW_ROWS)
 def _border(k: int) -> Array:
-    """The lower Cholesky factor of [[G, I], [I, ∞ I]] has the inverse of G's upper one below G."""
+    """[[0, 0], [I, ∞ I]]. With G in the corner, one Cholesky call gives its inverse root too."""
     return np.eye(2 * k, k=-k) + np.diag(np.full(2 * k, np.inf))
 
 
@@ -105,8 +107,8 @@ class NumpyProducts(IndexedBackend):
         if b.shape[-2] == 1 and a.shape[:-2] == b.shape[:-2] and runs_along_last_axis(a):
             return self.dot(a, b)[..., None]
         width, n = a.shape[-2:]
-        if b.shape[-2] == 1 and a.size == width * n and 0 < width <= 4 and n <= LONGEST_SUM:
-            # A product with so few shared columns would spend its time packing `b`.
+        shared = a.size == width * n
+        if b.shape[-2] == 1 and shared and 0 < width <= FEW_VECTORS and n <= LONGEST_SUM:
             sums = np.stack([b[..., 0, :] @ column for column in a.reshape(width, n)])
             return sums.transpose(*range(1, sums.ndim), 0)[..., None]
         return super().cross(a, b)

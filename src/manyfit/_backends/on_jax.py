@@ -16,13 +16,13 @@ from manyfit._backends.arrays import Index
 from manyfit._backends.base import Combine
 from manyfit._backends.blocks import assembled_shape
 from manyfit._backends.jax_arrays import cut
-from manyfit._backends.jax_products import JaxProducts
+from manyfit._backends.jax_gram import JaxGram
 from manyfit._tree import Array, DType, Shape, Tree, tree_map
 
 WORD = 32
 
 
-class JaxBackend(JaxProducts):
+class JaxBackend(JaxGram):
     @classmethod
     def for_arrays(cls, arrays: Sequence[Array]) -> "JaxBackend":
         pytrees.register()
