@@ -151,6 +151,8 @@ def sweep(total, seed=0):
                 design, w = X[i % len(X)], None if weights is None else weights[i]
                 ratio = bound_ratio(design, y[i], fit.params, fit.stderr, fit.predict(design), w)
                 worst, checked = np.maximum(worst, ratio), checked + 1
+                if not ratio <= 1:
+                    print(f"{layout.__name__}: {ratio:.2g}", design.tolist(), y[i].tolist(), w)
     return worst, checked
 
 

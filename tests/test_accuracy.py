@@ -108,6 +108,13 @@ def test_residuals_of_an_ill_conditioned_design(xp, dtype, rng):
     close(xp.diagnose(X, y).residuals, y - params[0] - X @ params[1:], 0, 16 * eps)
 
 
+def test_fitted_values_where_later_columns_undo_an_ill_conditioned_pair(xp, rng):
+    a, b, y = rng.normal(size=(3, 20))
+    X = np.column_stack([a, a + 1 + 1e-9 * b, b + 1e-3 * y])
+    params = exact(X, a + X[:, 2]).params
+    close(xp.ols(X, a + X[:, 2]).predict(X), params[0] + X @ params[1:], 0, 1e-12)
+
+
 def test_extreme_weights(xp, rng):
     X, y = rng.normal(size=(20, 2)), rng.normal(size=20)
     weights = 10 ** rng.uniform(-8, 8, 20)

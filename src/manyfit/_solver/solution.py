@@ -97,5 +97,11 @@ def shifted_params(be: Backend, design: Design, response: Response) -> Array:
     """The coefficients of [1, X - origin] for y - origin."""
     if design.origin is None:
         return response.params
-    level = response.unit * be.dot(design.basis[..., 0, :], response.effects)
+    # The level at the origin follows from the effects, whose terms cancel if the design is
+    # ill-conditioned, or from the intercept, whose terms cancel if the origin is far from 0.
+    xp, intercept = be.xp, response.params[..., 0]
+    effects = design.basis[..., 0, :] * response.effects * response.unit[..., None]
+    slopes = design.origin * response.params[..., 1:]
+    by_effects = be.sum(xp.abs(effects)) <= be.sum(xp.abs(slopes)) + xp.abs(intercept)
+    level = xp.where(by_effects, be.sum(effects), (intercept - response.origin) + be.sum(slopes))
     return be.with_first(response.params, level)
