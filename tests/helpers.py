@@ -90,6 +90,15 @@ def exact(X, y, weights=None, intercept=True):
     )
 
 
+def discounted(rng, dtype):
+    """A line of 1,024 rows. Rows 640 to 767 are wild, and have next to no weight."""
+    x, weights, wild = rng.normal(size=1024), np.ones(1024), 0.1 / np.finfo(dtype).eps
+    y = 1 + x + 0.01 * rng.normal(size=1024)
+    x[640:768], y[640:768] = wild * rng.uniform(1, 2, (2, 128))
+    weights[640:768] = 1e-8 / wild**2
+    return x.astype(dtype), y.astype(dtype), weights.astype(dtype)
+
+
 def agrees_with_exact(fit, X, y, rtol, **options):
     same_fit(fit, exact(X, y, **options), rtol, ("params", "stderr", "rse", "r2"))
 

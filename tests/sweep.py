@@ -81,8 +81,15 @@ def generate(rng, fits, shared):
         + eps ** rng.random((fits, 1)) * rng.normal(size=(fits, n))
         + rng.choice([0, 50], (fits, 1))
     )
-    weights = (10 ** rng.uniform(-2, 2, (fits, n))).astype(dtype) if rng.random() < 0.3 else None
-    return X.astype(dtype), y.astype(dtype), weights
+    if rng.random() < 0.6:
+        return X.astype(dtype), y.astype(dtype), None
+    weights = 10 ** rng.uniform(-2, 2, (fits, n))
+    if rng.random() < 0.4:
+        # Some rows are as far off as their weights say.
+        wildness = (rng.random((len(X), n)) < 0.3) * rng.random((len(X), 1))
+        reach = (1 / eps) ** wildness
+        X, y, weights = X * reach[..., None], y * reach, weights / reach**2
+    return X.astype(dtype), y.astype(dtype), weights.astype(dtype)
 
 
 def spaced(rng, length, X, y, weights):

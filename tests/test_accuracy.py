@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import X5, Y5, agrees_with_exact, close, exact, host
+from helpers import X5, Y5, agrees_with_exact, close, discounted, exact, host
 from sweep import bound_ratio, conditioned, kahan
 
 import manyfit as mf
@@ -119,6 +119,22 @@ def test_extreme_weights(xp, rng):
     X, y = rng.normal(size=(20, 2)), rng.normal(size=20)
     weights = 10 ** rng.uniform(-8, 8, 20)
     agrees_with_exact(xp.ols(X, y, weights=weights), X, y, 1e-9, weights=weights)
+
+
+@pytest.mark.parametrize("window", [160, 600, None])
+def test_windows_with_wild_rows_of_little_weight(xp, dtype, rng, window):
+    x, y, weights = discounted(rng, dtype)
+    rows, rtol = slice(801 - (window or 801), 801), 2000 * np.finfo(dtype).eps
+    fit = xp.rolling(x, y, window, weights=weights)[800]
+    agrees_with_exact(fit, x[rows], y[rows], rtol, weights=weights[rows])
+
+
+def test_a_level_that_follows_a_gap_leaves_earlier_windows_alone(xp, rng):
+    x, y = rng.normal(size=(2, 50, 24)).astype(np.float32)
+    y[:, 12:20], y[:, 20:] = np.nan, 200
+    fit = xp.rolling(x[..., None], y, 12, 3, nan_policy="omit")[:, 12]
+    for i, params in enumerate(host(fit.params)):
+        close(params, exact(x[i, 1:12], y[i, 1:12]).params, 0, 3e-6)
 
 
 def test_neighbours_blocks_and_threads_do_not_matter(rng, monkeypatch):

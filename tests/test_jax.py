@@ -9,7 +9,7 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import ROOT, X5, Y5, agrees_with_exact, close, realistic, same_fit
+from helpers import ROOT, X5, Y5, agrees_with_exact, close, discounted, realistic, same_fit
 
 import manyfit as mf
 
@@ -129,6 +129,18 @@ def test_first_derivatives(jax, rng, name):
     close(
         sum((b * d).sum() for b, d in zip(backward, directions, strict=True)), expected @ mix, 1e-6
     )
+
+
+@pytest.mark.parametrize(("window", "end"), [(160, 790), (128, 660)])
+def test_derivative_of_a_window_with_wild_rows(jax, rng, window, end):
+    x, y, weights = discounted(rng, np.float32)
+    start, root = end + 1 - window, np.sqrt(weights.astype(float))
+    # The slope is linear in y.
+    expected = np.zeros(1024)
+    rows = slice(start, end + 1)
+    expected[rows] = np.linalg.pinv(np.column_stack([root, root * x])[rows])[1] * root[rows]
+    gradient = jax.grad(lambda y: mf.rolling(x, y, window, weights=weights).params[end, 1])(y)
+    close(gradient, expected, 0, 1e-6)
 
 
 @pytest.mark.parametrize("layout", ["ols", "rolling"])

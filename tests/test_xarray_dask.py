@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import Y5, close, realistic, same_fit
+from helpers import Y5, agrees_with_exact, close, discounted, realistic, same_fit
 
 import manyfit as mf
 from manyfit import Status
@@ -103,6 +103,12 @@ def test_ill_conditioned_chunks_are_not_squared(rng):
     x = 1.7e9 + np.sort(rng.uniform(0, 3e7, 3000))
     X, y = np.column_stack([x, x**2, x**3]), np.sin(x / 1e7) + 1e-3 * rng.normal(size=3000)
     same_fit(mf.ols(da.from_array(X, (100, 3)), y).compute(), mf.ols(X, y), 1e-7)
+
+
+def test_a_chunk_of_wild_rows_with_little_weight(dtype, rng):
+    x, y, weights = (values[:768] for values in discounted(rng, dtype))
+    fit = mf.ols(x, da.from_array(y, 128), weights=weights).compute()
+    agrees_with_exact(fit, x, y, 2000 * np.finfo(dtype).eps, weights=weights)
 
 
 def test_other_functions_and_methods(rng):

@@ -21,6 +21,7 @@ from manyfit._tree import Array, Tree, tree_map
 
 LONGEST_CHUNK = 256
 CORE_CHUNK = 128
+LIGHTEST_ORIGIN = 2.0**-10
 
 
 class Chunks(NamedTuple):
@@ -71,10 +72,14 @@ def window_sums(be: Backend, chunks: Chunks, values: Array) -> Array:
 
 
 def tail_origins(be: Backend, chunks: Chunks, piece: Piece) -> Origins:
-    """The tail's first retained row, which is in every window that has any row of the tail."""
-    assert piece.keep is not None
-    first = be.xp.argmax(be.sortable(piece.keep[..., chunks.rest :]), axis=-1, keepdims=True)
-    return origins_at(piece, first + chunks.rest)
+    """The row that most windows hold: the tail's first, or else the head's last."""
+    xp, usable, places = be.xp, piece.keep, be.arange(piece.n)
+    if piece.weights is not None:
+        # A row with next to no weight may be anywhere.
+        heaviest = xp.max(be.constant(piece.weights), axis=-1, keepdims=True)
+        usable = usable & ~(piece.weights < heaviest * LIGHTEST_ORIGIN)
+    merit = xp.where(places < chunks.rest, places + 1, 2 * piece.n - places)
+    return origins_at(piece, xp.argmax(xp.where(usable, merit, 0), axis=-1, keepdims=True))
 
 
 def core_factors(be: Backend, model: Model, chunks: Chunks, data: Data) -> Factor:

@@ -112,7 +112,11 @@ def solve_response(
     status = be.mark_unless(clear, checked.status, NEEDS_RESIDUALS)
     if not be.holds_for_all(clear):
         status = xp.where(xp.isnan(yy), status | NONFINITE, status)
-        status = be.mark_unless(terms <= unexplained * limits.residual_loss, status, NEEDS_CARE)
+        sound = terms <= unexplained * limits.residual_loss
+        if origin is not None:
+            # An origin far from all of y costs the coefficients digits too, and not only RSS.
+            sound = sound & (effects[..., 0] ** 2 <= 1 - 1 / limits.rss_loss)
+        status = be.mark_unless(sound, status, NEEDS_CARE)
 
     params = unshift(be, checked.design.origin, shifted, 0 if origin is None else origin)
     if origin is not None:

@@ -72,14 +72,25 @@ def columns_about(be: Backend, factor: Factor, origins: Origins) -> Array:
     return be.with_first(columns, columns[..., 0] + columns[..., :1, 0] * shift)
 
 
+def _joint_mean(be: Backend, first: Factor, second: Factor) -> Origins:
+    """Nothing checks what a merge loses to its origin, so it takes the one that loses least."""
+    xp, roots = be.xp, [part.triangle[..., 0, :1] for part in (first, second)]
+    total = xp.hypot(*roots)
+    # The origin of a part with little or no weight may be anywhere.
+    origins = (be.join([part.origins.x, part.origins.y[..., None]]) for part in (first, second))
+    heavier = xp.where(roots[0] > roots[1], *origins)
+    base = Origins(heavier[..., :-1], heavier[..., -1])
+    step = sum(
+        columns_about(be, part, base)[..., 1:, 0] / total * (root / total)
+        for part, root in zip((first, second), roots, strict=True)
+    )
+    mean = heavier + xp.where(xp.isfinite(step), step, 0.0)
+    return Origins(mean[..., :-1], mean[..., -1])
+
+
 def merge(be: Backend, first: Factor, second: Factor) -> Factor:
-    xp, used = be.xp, second.counts.nobs > 0
-    origins = Origins()
-    if first.origins.x is not None:
-        origins = Origins(
-            xp.where(used[..., None], second.origins.x, first.origins.x),
-            xp.where(used, second.origins.y, first.origins.y),
-        )
+    xp = be.xp
+    origins = Origins() if first.origins.x is None else _joint_mean(be, first, second)
     columns = xp.concat([columns_about(be, part, origins) for part in (first, second)], axis=-1)
     return Factor(origins, triangularise(be, columns), be.merge("sum", first.counts, second.counts))
 
