@@ -66,6 +66,22 @@ def test_no_penalty_is_ols(rng):
         same_fit(mf.ridge(X, y, 0), mf.ols(X, y), names=("params", "r2"))
 
 
+def test_wide_fits_with_one_large_column(xp, dtype, rng):
+    eps, X, y = np.finfo(dtype).eps, rng.normal(size=(8, 20, 60)), rng.normal(size=20).astype(dtype)
+    X[..., 0] *= np.geomspace(1, 10 / eps, 8)[:, None]
+    X = X.astype(dtype)
+    fit = xp.ridge(X, y, 1.0)
+    assert host(fit.ok)[:4].all() and host(fit.status)[-1] == Status.RANK_DEFICIENT
+    assert np.isnan(host(fit.params)[-1]).all()
+    for i in np.flatnonzero(host(fit.ok)):
+        # The penalty is 60 more rows.
+        centred = X[i] - X[i].mean(0, dtype=float)
+        q, r = np.linalg.qr(np.vstack([centred, np.eye(60)]))
+        slopes, sizes = np.linalg.solve(r, q[:20].T @ y), centred.std(0)
+        close(host(fit.params)[i, 1:] * sizes, slopes * sizes, 0, 300 * eps)
+        close(host(fit.df_effective)[i], 1 + (q[:20] ** 2).sum(), 300 * eps)
+
+
 def test_wide_fits_get_their_status(xp, rng):
     X, y = realistic(rng, (5,), 6, 10)
     weights = np.ones((5, 6))

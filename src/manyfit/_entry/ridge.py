@@ -13,7 +13,8 @@ from manyfit._inputs.tables import argument
 from manyfit._results.base import with_ndim
 from manyfit._results.ridge_fit import RidgeFit
 from manyfit._solver.data import Data, Model
-from manyfit._solver.ridge import RidgeSolution, solve_ridge, solve_wide_ridge
+from manyfit._solver.ridge import RidgeSolution, solve_ridge
+from manyfit._solver.wide_ridge import solve_wide_ridge
 from manyfit._tree import Array
 
 

@@ -96,6 +96,11 @@ def _sums(be: Backend, piece: Piece, frame: Frame, state: _State) -> _Sums:
     )
 
 
+def least_penalty(noise: Array) -> Array:
+    """Ridge aliases nothing, so a penalty that rounding would swallow is raised above it."""
+    return 4 * noise
+
+
 def _round(be: Backend, model: Model, rows: Rows, frame: Frame, state: _State) -> _State:
     xp, limits = be.xp, precision(be.xp, model.dtype)
     sums = rows.reduce(lambda piece: _sums(be, piece, frame, state))
@@ -114,8 +119,7 @@ def _round(be: Backend, model: Model, rows: Rows, frame: Frame, state: _State) -
     noise = noise * limits.aliasing**2
 
     if frame.root_penalty is not None:
-        # Ridge aliases nothing, so a penalty that rounding would swallow is raised above it.
-        penalty = xp.maximum(frame.root_penalty**2, 4 * noise)
+        penalty = xp.maximum(frame.root_penalty**2, least_penalty(noise))
         penalty = xp.where(frame.root_penalty > 0, penalty, 0.0)
         gram = gram + be.matmul(state.basis.mT, penalty[..., None] * state.basis)
         gradient = gradient - penalty * state.params

@@ -57,10 +57,14 @@ def quick_factor(be: Backend, model: Model, data: Data) -> Factor:
     return be.repair(~settled, orthogonalise, factor, size)
 
 
-def origin_difference(be: Backend, first: Origins, second: Origins) -> Array:
+def _joined(be: Backend, origins: Origins) -> Array:
     """(..., p + 1), for the columns of X and then y."""
-    assert first.x is not None and first.y is not None
-    return be.join([first.x - second.x, (first.y - second.y)[..., None]])
+    assert origins.y is not None
+    return be.join([origins.x, origins.y[..., None]])
+
+
+def origin_difference(be: Backend, first: Origins, second: Origins) -> Array:
+    return _joined(be, first) - _joined(be, second)
 
 
 def columns_about(be: Backend, factor: Factor, origins: Origins) -> Array:
@@ -77,8 +81,7 @@ def _joint_mean(be: Backend, first: Factor, second: Factor) -> Origins:
     xp, roots = be.xp, [part.triangle[..., 0, :1] for part in (first, second)]
     total = xp.hypot(*roots)
     # The origin of a part with little or no weight may be anywhere.
-    origins = (be.join([part.origins.x, part.origins.y[..., None]]) for part in (first, second))
-    heavier = xp.where(roots[0] > roots[1], *origins)
+    heavier = xp.where(roots[0] > roots[1], _joined(be, first.origins), _joined(be, second.origins))
     base = Origins(heavier[..., :-1], heavier[..., -1])
     step = sum(
         columns_about(be, part, base)[..., 1:, 0] / total * (root / total)
@@ -106,8 +109,7 @@ def as_rows(be: Backend, factor: Factor) -> Data:
         divisor = xp.where(root == 0, 1.0, root)
         mean, steps = triangle[..., :1, 1:] / divisor, triangle[..., 1:, 1:] / divisor
         low = mean + xp.concat([steps, -steps], axis=-2) * math.sqrt(pairs)
-        origin = be.join([factor.origins.x, factor.origins.y[..., None]])
-        high = xp.broadcast_to(origin[..., None, :], low.shape)
+        high = xp.broadcast_to(_joined(be, factor.origins)[..., None, :], low.shape)
         weights = xp.broadcast_to(root * root / (2 * pairs), (*low.shape[:-1], 1))
     x, y = Operand(high[..., :-1], low[..., :-1]), Operand(high[..., -1:], low[..., -1:])
     return Data((x,), y, Operand(weights))
