@@ -11,14 +11,14 @@ from typing import NamedTuple
 from manyfit._backends import Backend
 from manyfit._solver.data import Model
 from manyfit._solver.extended import power_of_two, split, two_sum
-from manyfit._solver.factor import factorise
+from manyfit._solver.factor import factorise, solve_normal
 from manyfit._solver.fast import origin_squares
 from manyfit._solver.frame import Frame, choose_frame
 from manyfit._solver.piece import Piece
 from manyfit._solver.precision import precision
 from manyfit._solver.rows import Rows
 from manyfit._solver.solution import Design, Response, unshift
-from manyfit._status import CONSTANT_Y, NONFINITE
+from manyfit._status import CONSTANT_Y, NONFINITE, RANK_DEFICIENT
 from manyfit._tree import Array, joint_shape
 
 
@@ -83,7 +83,7 @@ def _sums(be: Backend, piece: Piece, frame: Frame, state: _State) -> _Sums:
 
     fitted, fitted_low = product(state.params[..., None])
     residuals, error = two_sum(y, -fitted)
-    residuals, error = two_sum(residuals, error - fitted_low)
+    residuals, error = two_sum(residuals, be.pin(error - fitted_low))
 
     wr, error = weighted(residuals), weighted(error)
     grid = power_of_two(be, piece.sum(xp.abs(wr))) * 2.0 ** (grid_bits + 3 - bits)
@@ -141,16 +141,20 @@ def _round(be: Backend, model: Model, rows: Rows, frame: Frame, state: _State) -
     own = be.eye(model.k, xp.bool)
     basis = xp.where(live[..., None] | own, be.matmul(state.basis, update), 0.0)
     live_basis = xp.where(live[..., None, :], basis, 0.0)
-    correction = be.matvec(live_basis.mT, gradient)
-    params = xp.where(live, state.params, 0.0) + be.matvec(live_basis, correction)
+    correction, change = solve_normal(be, live_basis, gradient)
+    # Without that part the basis is far from orthonormal, so the coefficients start afresh.
+    intact = be.all(live | ~state.live) | first
+    params = xp.where(intact[..., None], state.params + change, 0.0)
     step = be.dot(correction, correction)
     rss = xp.maximum(rr - step, 0.0)
 
     condition = xp.max(be.matvec((live_basis * live_basis).mT, squares), axis=-1)
     negligible = step * condition <= rss
-    at_rounding = step <= 16 * limits.eps**2 * be.dot(params * params, squares)
-    stalled = state.design_done & (state.response_done | (4 * step > state.step))
-    response_done = negligible | at_rounding | stalled | ~(frame.x_finite & frame.y_finite)
+    rounding = 16 * limits.eps**2 * be.dot(params * params, squares)
+    # Near aliasing the steps shrink unevenly, so only a small one shows that they have stopped.
+    small = step <= limits.column_loss * rounding + limits.eps**2 * condition * rss
+    stalled = state.design_done & (state.response_done | (small & (4 * step > state.step)))
+    response_done = negligible | (step <= rounding) | stalled | ~(frame.x_finite & frame.y_finite)
     effects = xp.where(live, be.matvec(update.mT, sums.zy), 0.0)
     return _State(
         state.rounds + 1, basis, live, squares, design_done,
@@ -209,7 +213,10 @@ def _in_data_units(be: Backend, frame: Frame, state: _State) -> tuple[Design, Re
     level = frame.origins.y
     params = unshift(be, origin, shifted, 0 if level is None else level)
     finite = frame.x_finite & frame.y_finite & be.all(xp.isfinite(params)) & xp.isfinite(unit)
-    status = xp.where(finite, be.flag(frame.y_factor == 0, CONSTANT_Y), NONFINITE)
+    status = be.flag(frame.y_factor == 0, CONSTANT_Y) | be.flag(
+        ~state.response_done, RANK_DEFICIENT
+    )
+    status = xp.where(finite, status, NONFINITE)
     response = Response(
         level,
         be.only(xp.isfinite(unit), unit, 1),

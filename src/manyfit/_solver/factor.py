@@ -104,6 +104,14 @@ def _by_panels(be: Backend, gram: Array, floor: Array | None) -> tuple[Array, Ar
     return work[..., :k, :k], None if floor is None else live[..., :k]
 
 
+def solve_normal(be: Backend, basis: Array, products: Array) -> tuple[Array, Array]:
+    """The solution of the normal equations, in the basis and in the columns."""
+    # Its rounding errors cancel between the columns only if all of them see the same ones. A
+    # compiler would compute it afresh for each, and round differently.
+    coordinates = be.pin(be.matvec(basis.mT, products))
+    return coordinates, be.matvec(basis, coordinates)
+
+
 def invert_triangle(be: Backend, upper: Array) -> Array:
     """The inverse of an upper triangular matrix with no zero on its diagonal."""
     xp, k = be.xp, upper.shape[-1]

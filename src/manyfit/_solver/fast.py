@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from manyfit._backends import Backend
 from manyfit._solver.data import Model
-from manyfit._solver.factor import factorise
+from manyfit._solver.factor import factorise, solve_normal
 from manyfit._solver.moments import Moments
 from manyfit._solver.piece import Counts, Origins
 from manyfit._solver.precision import precision
@@ -97,8 +97,7 @@ def solve_response(
 ) -> Response:
     xp, limits = be.xp, precision(be.xp, model.dtype)
     basis, yy = checked.design.basis, be.export(moments.yy)
-    effects = be.matvec(basis.mT, moments.xy)
-    shifted = be.matvec(basis, effects)
+    effects, shifted = solve_normal(be, basis, moments.xy)
     in_range = (yy >= limits.smallest) & (yy <= 1 / limits.smallest)
     square = yy if be.holds_for_all(in_range) else xp.where(in_range, yy, 1.0)
     unit = xp.sqrt(square)

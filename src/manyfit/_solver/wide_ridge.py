@@ -6,6 +6,7 @@ from manyfit._backends import Backend
 from manyfit._solver.careful import least_penalty
 from manyfit._solver.data import Data, Model, Operand
 from manyfit._solver.dense import solve
+from manyfit._solver.factor import solve_normal
 from manyfit._solver.moments import choose_origins
 from manyfit._solver.piece import Piece
 from manyfit._solver.precision import precision
@@ -43,7 +44,7 @@ def _multipliers_and_slopes(
     """m = (X Xᵀ + alpha I)⁻¹ y for a y of length 1, Xᵀ m, and whether that agrees with m."""
 
     def inverse(values: Array) -> Array:
-        return be.matvec(basis, be.matvec(basis.mT, values))
+        return be.pin(solve_normal(be, basis, values)[1])
 
     multipliers = inverse(y)
     slopes, explained = be.matvec(x, multipliers), y - alpha * multipliers
