@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from helpers import X5, Y5, agrees_with_exact, close, discounted, exact, host
 from sweep import bound_ratio, conditioned, kahan
+from sweep_large import worst_ratio
 
 import manyfit as mf
 from manyfit import Status
@@ -23,6 +24,16 @@ def test_condition_numbers_from_one_to_the_limit(xp, dtype, rng, family):
     assert (host(fit.status)[~ok] == Status.RANK_DEFICIENT).all()
     for i in np.flatnonzero(ok):
         assert bound_ratio(X[i], y[i], params[i], stderr[i], fitted[i]) <= 1, conditions[i]
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(("fits", "n", "p"), [(1000, 100, 3), (200, 100, 30)])
+def test_batches_on_the_verge_of_aliasing(xp, rng, fits, n, p):
+    conditions = np.geomspace(1e5, 3e7, fits)
+    X = np.float32([conditioned(rng, n, p, condition) for condition in conditions])
+    y = np.float32(X.sum(-1) + 10 ** rng.uniform(-8, -2, (fits, 1)) * rng.normal(size=(fits, n)))
+    fit = xp.ols(X, y)
+    assert host(fit.ok)[conditions < 3e5].all() and worst_ratio(fit, X, y) <= 1 / 16
 
 
 @pytest.mark.core
@@ -75,6 +86,28 @@ def test_float32_sums_over_ten_million_rows(xp, rng):
         ]
     for fit in fits:
         close([host(fit.params)[1], host(fit.rse), host(fit.nobs)], [slope, rse, 1e7], 2e-5)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("cov_type", ["classic", "HC0", "cluster"])
+def test_float32_sums_of_a_large_group_among_small_ones(xp, rng, cov_type):
+    # Terms of a few values make rounding errors that all go one way.
+    n = 20_000 if xp.name == "strict" else 400_000
+    x, clusters = np.float32(1.1) * (rng.random(n) < 0.3), rng.integers(0, 40, n)
+    y = np.float32(2 + x + rng.choice([-0.7, 0.7], n) + clusters / 40)
+    groups = np.where(np.arange(n) % 8 == 0, 1 + np.arange(n) // 200, 0)
+    cov_type = mf.Cluster(clusters, 40) if cov_type == "cluster" else cov_type
+    fit = xp.grouped(x, y, groups, 2 + n // 200, cov_type=cov_type)[0]
+
+    A, own = np.column_stack([np.ones(n), x])[groups == 0], y[groups == 0]
+    params, (rss,), *_ = np.linalg.lstsq(A, own.astype(float))
+    bread, scores = np.linalg.inv(A.T @ A), A * (own - A @ params)[:, None]
+    if isinstance(cov_type, mf.Cluster):
+        scores = np.eye(40)[clusters[groups == 0]].T @ scores
+        scores *= np.sqrt(40 / 39 * (len(A) - 1) / (len(A) - 2))
+    cov = bread * rss / (len(A) - 2) if cov_type == "classic" else bread @ scores.T @ scores @ bread
+    close(fit.params, params, 2e-5)
+    close(fit.stderr, np.sqrt(np.diag(cov)), 2e-5)
 
 
 def test_nanosecond_timestamps(xp):

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import sweep_large
 from helpers import close, same_fit
 from sweep import conditioned, sweep
 
@@ -16,6 +17,8 @@ generators = st.integers(0, 2**32).map(np.random.default_rng)
 
 def test_generated_fits_keep_the_bound():
     worst, checked = sweep(2000)
+    assert worst <= 1 and checked > 1000
+    worst, checked = sweep_large.sweep(np, 6)
     assert worst <= 1 and checked > 1000
 
 

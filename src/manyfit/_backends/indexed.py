@@ -36,8 +36,6 @@ def gather(values: Array, index: Index) -> Array:
 class IndexedBackend(Backend):
     """An eager back end whose arrays are updated in place through integer arrays."""
 
-    widens_segment_sums = True
-
     def copy(self, values: Array) -> Array:
         return values.copy(order="C")
 

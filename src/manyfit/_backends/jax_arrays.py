@@ -80,10 +80,6 @@ class JaxArrays(Backend):
     def default_int(self) -> DType:
         return jax.dtypes.canonicalize_dtype(np.int64)
 
-    @property
-    def widens_segment_sums(self) -> bool:  # type: ignore[override]
-        return self.default_float == np.float64
-
     def copy(self, values: Array) -> Array:
         return values
 

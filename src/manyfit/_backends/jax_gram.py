@@ -55,7 +55,7 @@ class JaxGram(JaxProducts):
         if len(blocks) != 2 or not batches[0] == batches[1] == joint_shape(*batches):
             return super().gram(blocks, ones, scaling)
         values, shift = blocks[0]
-        if isinstance(values.shape[-1], int) and values.shape[-1] > LONGEST_SUM:
+        if isinstance(values.shape[-1], int) and values.shape[-1] > _tile_rows(values):
             return self._tall_gram(blocks, ones, scaling)
         rows = values.mT if shift is None else values.mT - shift[..., None, :]
         wide = self.pin(self.scaled(rows, tree_map(jnp.matrix_transpose, scaling))).mT
@@ -79,7 +79,7 @@ class JaxGram(JaxProducts):
     def _tall_gram(self, blocks: Sequence[Shifted], ones: bool, scaling: Scaling) -> Array:
         """Tiles of rows as a batch. They are cut before transposing, which XLA would carry out."""
         n = blocks[0][0].shape[-1]
-        tiles = -(-n // LONGEST_SUM)
+        tiles = -(-n // _tile_rows(blocks[0][0]))
         whole = n - n % tiles
 
         def tiled(values: Array) -> Array:
@@ -92,6 +92,11 @@ class JaxGram(JaxProducts):
             return total
         rest = [(values[..., whole:], shift) for values, shift in blocks]
         return total + self._wide_gram(rest, ones, tree_map(lambda a: a[..., whole:], scaling))
+
+
+def _tile_rows(columns: Array) -> int:
+    """A product adds its terms one by one too. A tile's sums are no larger than the tile."""
+    return max(2 * FUSED_ROWS, columns.shape[-2]) if columns.dtype == np.float32 else LONGEST_SUM
 
 
 def _fused_sums(terms: list[Array]) -> Sequence[Array]:

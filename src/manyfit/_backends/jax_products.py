@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from manyfit._backends.jax_arrays import JaxArrays
+from manyfit._backends.jax_segments import sum_in_lanes
 from manyfit._backends.products import Scaling, Shifted
 from manyfit._tree import Array, tree_map
 
@@ -109,7 +110,8 @@ class JaxProducts(JaxArrays):
         rows = jnp.moveaxis(values, -1, 0)
         if jnp.issubdtype(values.dtype, jnp.floating):
             rows = rows.astype(self.default_float)
-        return jnp.moveaxis(jax.ops.segment_sum(rows, codes, count), 0, -1).astype(values.dtype)
+        add = sum_in_lanes if rows.dtype == self.float32 else jax.ops.segment_sum
+        return jnp.moveaxis(add(rows, codes, count), 0, -1).astype(values.dtype)
 
     def segment_max(self, values: Array, codes: Array, count: int) -> Array:
         return jnp.moveaxis(jax.ops.segment_max(jnp.moveaxis(values, -1, 0), codes, count), 0, -1)

@@ -24,8 +24,6 @@ class Scaling(NamedTuple):
 
 
 class Products(Arrays):
-    #: Whether `segment_sum` adds float32 values in float64.
-    widens_segment_sums = False
     #: Whether some long sums add their terms one by one.
     sums_in_sequence = False
 

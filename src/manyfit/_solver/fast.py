@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from manyfit._backends import Backend
 from manyfit._solver.data import Model
-from manyfit._solver.factor import factorise, solve_normal
+from manyfit._solver.factor import factorise
 from manyfit._solver.moments import Moments
 from manyfit._solver.piece import Counts, Origins
 from manyfit._solver.precision import precision
@@ -51,9 +51,7 @@ def solve_design(
     origin: Array | None,
     counts: Counts,
     penalty: Array | None = None,
-    growth: Array | float = 1.0,
 ) -> CheckedDesign:
-    """`growth` (..., 1) is how much less accurate the sums are than short or pairwise ones."""
     xp, limits = be.xp, precision(be.xp, model.dtype)
     if penalty is not None:
         slopes = be.eye(model.k, model.dtype) * be.cast(
@@ -64,7 +62,7 @@ def solve_design(
     squares = be.copy_like(be.diagonal(gram), basis[..., 0])
     batch = basis.shape[:-2]
 
-    cost = squares * (growth / limits.column_loss)
+    cost = squares * (1 / limits.column_loss)
     if origin is not None:
         origin = be.broadcast(origin, (*batch, model.k - 1))
         # A column that may be constant up to rounding is for the careful pass to judge.
@@ -88,16 +86,13 @@ def solve_design(
 
 
 def solve_response(
-    be: Backend,
-    model: Model,
-    checked: CheckedDesign,
-    moments: Moments,
-    origin: Array | None,
-    growth: Array | float = 1.0,
+    be: Backend, model: Model, checked: CheckedDesign, moments: Moments, origin: Array | None
 ) -> Response:
     xp, limits = be.xp, precision(be.xp, model.dtype)
     basis, yy = checked.design.basis, be.export(moments.yy)
-    effects, shifted = solve_normal(be, basis, moments.xy)
+    # The check limits what cancels here, so this is cheaper than `solve_normal` and as good.
+    effects = be.matvec(basis.mT, moments.xy)
+    shifted = be.matvec(basis, effects)
     in_range = (yy >= limits.smallest) & (yy <= 1 / limits.smallest)
     square = yy if be.holds_for_all(in_range) else xp.where(in_range, yy, 1.0)
     unit = xp.sqrt(square)
@@ -107,7 +102,7 @@ def solve_response(
     unexplained = be.cast(in_range, model.dtype) - be.dot(effects, effects)
     terms = (yy + be.dot(shifted * shifted, checked.squares)) / square
 
-    clear = terms < unexplained * (limits.rss_loss / growth)
+    clear = terms < unexplained * limits.rss_loss
     status = be.mark_unless(clear, checked.status, NEEDS_RESIDUALS)
     if not be.holds_for_all(clear):
         status = xp.where(xp.isnan(yy), status | NONFINITE, status)
@@ -138,12 +133,8 @@ def fast_pass(
     origins: Origins,
     counts: Counts,
     penalty: Array | None = None,
-    growth: Array | None = None,
 ) -> Solution:
     """Solve from moments. Fits that fail the check are marked in `status`."""
-    column_growth = 1.0 if growth is None else growth[..., None]
-    checked = solve_design(be, model, moments.xx, origins.x, counts, penalty, column_growth)
-    response = solve_response(
-        be, model, checked, moments, origins.y, 1.0 if growth is None else growth
-    )
+    checked = solve_design(be, model, moments.xx, origins.x, counts, penalty)
+    response = solve_response(be, model, checked, moments, origins.y)
     return Solution(checked.design, response, checked.tally)

@@ -205,14 +205,9 @@ def _solve(be: Backend, grouping: Grouping, data: Data, codes: Array) -> Solutio
     origins = rows.origins()
     moments, counts = rows.reduce(lambda piece: (moments_of(piece, origins), piece.counts()))
 
-    growth = None
-    if model.dtype == xp.float32 and not be.widens_segment_sums:
-        terms = be.cast(xp.minimum(counts.nobs, rows.length), model.dtype)
-        # Errors add up at random in a short sum, and all one way in a long one.
-        growth = xp.maximum(xp.sqrt(xp.maximum(terms / 256, 1.0)), terms / 2048)
     solution = be.map_blocks(
         functools.partial(fast_pass, be, model),
-        (moments, origins, counts, None, growth),
+        (moments, origins, counts),
         [((count,), 2 * (model.k + 1) ** 2)],
         model.dtype,
     )
