@@ -62,6 +62,7 @@ def oldest(session):
     session.install("-e", ".[test,jax]")
     pytest(session, "numpy")
     pytest(session, "jax-jit", "-k", "exact_arithmetic and f64")
+    pytest(session, "jax32-jit", "-k", "verge_of_aliasing")
 
 
 def cuda_version(session):

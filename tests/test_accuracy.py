@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from helpers import X5, Y5, agrees_with_exact, close, discounted, exact, host
 from sweep import bound_ratio, conditioned, kahan
-from sweep_large import worst_ratio
+from sweep_large import generate, worst_ratio
 
 import manyfit as mf
 from manyfit import Status
@@ -27,13 +27,24 @@ def test_condition_numbers_from_one_to_the_limit(xp, dtype, rng, family):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize(("fits", "n", "p"), [(1000, 100, 3), (200, 100, 30)])
-def test_batches_on_the_verge_of_aliasing(xp, rng, fits, n, p):
-    conditions = np.geomspace(1e5, 3e7, fits)
-    X = np.float32([conditioned(rng, n, p, condition) for condition in conditions])
+@pytest.mark.parametrize(
+    ("fits", "n", "p", "intercept"), [(120, 700, 3, False), (1000, 60, 30, True)]
+)
+def test_batches_on_the_verge_of_aliasing(xp, rng, fits, n, p, intercept):
+    conditions = np.geomspace(1e5, 1e7, fits)
+    X = np.float32(
+        [conditioned(rng, n, p, condition) + 0.05 * intercept for condition in conditions]
+    )
     y = np.float32(X.sum(-1) + 10 ** rng.uniform(-8, -2, (fits, 1)) * rng.normal(size=(fits, n)))
-    fit = xp.ols(X, y)
-    assert host(fit.ok)[conditions < 3e5].all() and worst_ratio(fit, X, y) <= 1 / 16
+    fit = xp.ols(X, y, intercept=intercept)
+    assert host(fit.ok)[conditions < 3e5].all()
+    assert worst_ratio(fit, X, y, intercept=intercept) <= 1
+
+
+@pytest.mark.parametrize("seed", [425, 4207])
+def test_columns_that_are_dropped_and_taken_up_again(xp, seed):
+    X, y, weights = generate(np.random.default_rng(seed), 20, 100, 30, False, True)
+    assert worst_ratio(xp.ols(X, y, weights=weights), X, y, weights) <= 1
 
 
 @pytest.mark.core

@@ -47,10 +47,10 @@ def _multipliers_and_slopes(
         return be.pin(solve_normal(be, basis, values)[1])
 
     multipliers = inverse(y)
-    slopes, explained = be.matvec(x, multipliers), y - alpha * multipliers
+    slopes, explained = be.pin(be.matvec(x, multipliers)), y - alpha * multipliers
     # Xᵀ m cancels in columns that are much larger than the rest, which the fitted values show.
     for _ in range(REFINEMENTS):
-        slopes = slopes + be.matvec(x, inverse(explained - be.matvec(x.mT, slopes)))
+        slopes = be.pin(slopes + be.matvec(x, inverse(explained - be.matvec(x.mT, slopes))))
     miss, terms = explained - be.matvec(x.mT, slopes), slopes * be.sqrt(be.dot(x, x))
     limits = precision(be.xp, x.dtype)
     most = (limits.column_loss * limits.eps) ** 2 * (1 + be.dot(terms, terms))
@@ -89,15 +89,17 @@ def _wide_block(be: Backend, model: Model, data: Data, alpha: Array) -> RidgeSol
     shifted = slopes * unit[..., None]
     keep, limits = weights[..., 0, :] > 0, precision(xp, model.dtype)
     diagonal = whole = be.dot(basis, basis)
+    pivotal = ~(whole > 0)
     if model.intercept:
         diagonal = whole - share[..., 0, :] / (filler * filler + alpha)
+        pivotal = xp.minimum(diagonal / whole, 1 - share[..., 0, :]) <= limits.eps**0.5
         shifted = be.join([y_mean - be.dot(shifted, x_mean)[..., None], shifted])
     left_out = multipliers / xp.where(keep & (diagonal > 0), diagonal, 1.0)
     errors = Errors(
         be.dot(alpha * multipliers, alpha * multipliers),
         be.dot(left_out, left_out),
         be.sum(xp.where(keep, 1 - alpha * diagonal, 0.0)),
-        be.count(keep & (diagonal <= whole * limits.eps**0.5)),
+        be.count(keep & pivotal),
     )
 
     finite = be.all(be.all(xp.isfinite(raw.whitened(raw.x(None)))))
