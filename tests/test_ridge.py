@@ -82,6 +82,14 @@ def test_wide_fits_with_one_large_column(xp, dtype, rng):
         close(host(fit.df_effective)[i], 1 + (q[:20] ** 2).sum(), 300 * eps)
 
 
+@pytest.mark.core
+def test_float32_sums_over_a_million_columns(xp, rng):
+    X, y = np.float32(rng.choice([0, 1.1, 2.2], (3, 1_000_000))), np.float32([1, 2, 4])
+    rows = X.astype(float)
+    slopes = np.linalg.solve(rows @ rows.T + np.eye(3), y) @ rows
+    close(xp.ridge(X, y, 1.0, intercept=False).params, slopes, 0, 3e-5 * slopes.max())
+
+
 def test_wide_fits_get_their_status(xp, rng):
     X, y = realistic(rng, (5,), 6, 10)
     weights = np.ones((5, 6))

@@ -46,12 +46,15 @@ def _multipliers_and_slopes(
     def inverse(values: Array) -> Array:
         return be.pin(solve_normal(be, basis, values)[1])
 
+    def missed(slopes: Array) -> Array:
+        return y - alpha * multipliers - be.cross(x.mT, slopes[..., None, :])[..., 0]
+
     multipliers = inverse(y)
-    slopes, explained = be.pin(be.matvec(x, multipliers)), y - alpha * multipliers
+    slopes = be.pin(be.matvec(x, multipliers))
     # Xᵀ m cancels in columns that are much larger than the rest, which the fitted values show.
     for _ in range(REFINEMENTS):
-        slopes = be.pin(slopes + be.matvec(x, inverse(explained - be.matvec(x.mT, slopes))))
-    miss, terms = explained - be.matvec(x.mT, slopes), slopes * be.sqrt(be.dot(x, x))
+        slopes = be.pin(slopes + be.matvec(x, inverse(missed(slopes))))
+    miss, terms = missed(slopes), slopes * be.sqrt(be.dot(x, x))
     limits = precision(be.xp, x.dtype)
     most = (limits.column_loss * limits.eps) ** 2 * (1 + be.dot(terms, terms))
     return multipliers, slopes, be.dot(miss, miss) <= most
