@@ -1,7 +1,7 @@
 """Generated fits against the bound in docs/accuracy.md.
 
-The tests use a few. `python tests/sweep.py 1000000 [seed]` checks that many, in about half
-an hour on one core.
+The tests use a few. `python tests/sweep.py 1000000 [seed]` checks that many, in about a quarter
+of an hour on one core.
 """
 
 import sys
