@@ -13,7 +13,6 @@ from manyfit._backends.numpy_products import (
     SMALL,
     NumpyProducts,
     copied,
-    square,
     zero_unless,
 )
 from manyfit._backends.products import LONGEST_SUM, Scaling, Shifted
@@ -164,6 +163,6 @@ def _by_products(gram: Array, blocks: Sequence[Shifted], ones: bool, scaling: Sc
         side = (thin[..., None, :] @ wide.mT[..., None, :, :])[..., 0, :]
     else:
         side = thin @ wide.mT
-    gram[..., middle, middle] = square(wide)
+    gram[..., middle, middle] = wide @ wide.mT
     gram[..., edges, middle], gram[..., middle, edges] = side, side.mT
     gram[..., edges[:, None], edges] = np.vecdot(thin[..., None, :], thin[..., None, :, :])

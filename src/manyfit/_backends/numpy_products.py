@@ -35,17 +35,6 @@ def zero_unless(keep: Array, values: Array, out: Array | None = None) -> Array:
     return np.bitwise_and(values.view(bits), mask, out=target).view(values.dtype)
 
 
-def square(columns: Array) -> Array:
-    """`columns @ columns.mT`. On small matrices, BLAS's symmetric product is the slower one."""
-    width, n = columns.shape[-2:]
-    if not 2 < width < 16 or n > 512 or columns.size < SMALL:
-        return columns @ columns.mT
-    products, first = np.empty((*columns.shape[:-1], width), columns.dtype), columns[..., 0, :]
-    np.matmul(columns[..., 1:, :], columns.mT, out=products[..., 1:, :])
-    products[..., 0, 0], products[..., 0, 1:] = np.vecdot(first, first), products[..., 1:, 0]
-    return products
-
-
 @functools.lru_cache(maxsize=FEW_ROWS)
 def _border(k: int) -> Array:
     """[[0, 0], [I, ∞ I]]. With G in the corner, one Cholesky call gives its inverse root too."""
@@ -118,8 +107,6 @@ class NumpyProducts(IndexedBackend):
         if b.shape[-2] == 1 and a.shape[:-2] == b.shape[:-2] and runs_along_last_axis(a):
             return self.dot(a, b)[..., None]
         width, n = a.shape[-2:]
-        if a is b and n <= LONGEST_SUM:
-            return square(a)
         shared = a.size == width * n
         if b.shape[-2] == 1 and shared and 0 < width <= FEW_VECTORS and n <= LONGEST_SUM:
             sums = np.stack([b[..., 0, :] @ column for column in a.reshape(width, n)])
