@@ -8,14 +8,7 @@ import sys
 
 import numpy as np
 from helpers import host
-from sweep import (
-    PARAMS_BOUND,
-    STDERR_BOUND,
-    conditioned,
-    heavy_tailed,
-    kahan,
-    polynomial,
-)
+from sweep import PARAMS_BOUND, STDERR_BOUND, conditioned, heavy_tailed, kahan, polynomial
 
 import manyfit as mf
 

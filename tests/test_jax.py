@@ -266,6 +266,16 @@ def test_export_with_a_symbolic_batch(jax, rng):
     close(exported.call(X, y), mf.ols(X, y).stderr)
 
 
+def test_export_with_symbolic_clusters_in_float32(jax, rng):
+    def stderr(X, y, codes):
+        return mf.ols(X, y, cov_type=mf.Cluster(codes, 4)).stderr
+
+    arrays = *realistic(rng, (3,), 40, 1, np.float32), rng.integers(0, 4, (3, 40), np.int32)
+    with jax.enable_x64(False):
+        specs = jax.export.symbolic_args_specs(arrays, "b, ...")
+        close(jax.export.export(jax.jit(stderr))(*specs).call(*arrays), stderr(*arrays), 1e-3)
+
+
 @pytest.mark.parametrize(("p", "plan"), [(3, "gpu"), (40, "gpu"), (40, "cpu")])
 def test_lowering_for_cuda(jax, monkeypatch, p, plan):
     monkeypatch.setattr(jax, "default_backend", lambda: plan)

@@ -19,9 +19,10 @@ GOLDEN = 0x9E3779B1
 @functools.partial(jax.jit, static_argnums=2)
 def sum_in_lanes(rows: Array, codes: Array, count: int) -> Array:
     """Sums (count, ...) of `rows` (n, ...) by their `codes`."""
-    longest = len(codes)
+    # A symbolic size may be large.
+    longest = codes.size if isinstance(codes.size, int) else 2**24
     while longest > 2 * SHORT_SEGMENT:
-        n = len(codes)
+        n = codes.size
         lanes = jax.ops.segment_sum(jnp.ones_like(codes), codes, count) // SHORT_SEGMENT + 1
         end, own = jnp.stack([jnp.cumsum(lanes), lanes], axis=-1)[codes].T
         # From 0 to just below 1.

@@ -142,7 +142,7 @@ def _round(be: Backend, model: Model, rows: Rows, frame: Frame, state: _State) -
     basis = xp.where(live[..., None] | own, be.matmul(state.basis, update), 0.0)
     live_basis = xp.where(live[..., None, :], basis, 0.0)
     correction, change = solve_normal(be, live_basis, gradient)
-    # Without that part the basis is far from orthonormal, so the coefficients start afresh.
+    # Dropping a column leaves the basis far from orthonormal, so the coefficients start afresh.
     intact = be.all(live | ~state.live) | first
     params = xp.where(intact[..., None], state.params + change, 0.0)
     step = be.dot(correction, correction)
@@ -213,10 +213,8 @@ def _in_data_units(be: Backend, frame: Frame, state: _State) -> tuple[Design, Re
     level = frame.origins.y
     params = unshift(be, origin, shifted, 0 if level is None else level)
     finite = frame.x_finite & frame.y_finite & be.all(xp.isfinite(params)) & xp.isfinite(unit)
-    status = be.flag(frame.y_factor == 0, CONSTANT_Y) | be.flag(
-        ~state.response_done, RANK_DEFICIENT
-    )
-    status = xp.where(finite, status, NONFINITE)
+    unsettled = be.flag(~state.response_done, RANK_DEFICIENT)
+    status = xp.where(finite, be.flag(frame.y_factor == 0, CONSTANT_Y) | unsettled, NONFINITE)
     response = Response(
         level,
         be.only(xp.isfinite(unit), unit, 1),

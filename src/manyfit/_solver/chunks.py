@@ -21,6 +21,7 @@ from manyfit._tree import Array, Tree, tree_map
 
 LONGEST_CHUNK = 256
 CORE_CHUNK = 128
+# As a share of the heaviest weight near it.
 LIGHTEST_ORIGIN = 2.0**-10
 
 

@@ -9,10 +9,7 @@ from manyfit._solver.piece import Piece
 from manyfit._solver.robust import basis_and_residuals, leverage
 from manyfit._solver.rows import DenseRows, dense_piece_length, row_loads
 from manyfit._solver.solution import Design, Solution, shifted_params
-from manyfit._status import (
-    PUBLIC,
-    RANK_DEFICIENT,
-)
+from manyfit._status import PUBLIC, RANK_DEFICIENT
 from manyfit._tree import Array
 
 

@@ -13,14 +13,7 @@ from manyfit._solver.precision import precision
 from manyfit._solver.ridge import Errors, RidgeSolution
 from manyfit._solver.rows import row_loads
 from manyfit._solver.solution import Design, unshift
-from manyfit._status import (
-    CONSTANT_Y,
-    INVALID,
-    NONFINITE,
-    RANK_DEFICIENT,
-    TOO_FEW_ROWS,
-    VOID,
-)
+from manyfit._status import CONSTANT_Y, INVALID, NONFINITE, RANK_DEFICIENT, TOO_FEW_ROWS, VOID
 from manyfit._tree import Array, batch_shape
 
 # Each step multiplies the error by the square of eps times the condition number.
