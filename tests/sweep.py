@@ -39,27 +39,34 @@ def heavy_tailed(rng, n, p, condition):
     return rng.standard_cauchy((n, p)) * (rng.random((n, p)) < 0.7) + np.log(condition)
 
 
+def limits(dtype, params, unscaled, norms, residual, growth=1):
+    """The bound (..., 1) on the fitted values, and the relative one on standard errors.
+
+    `norms` are those of the columns and then y, and `residual` is the root of RSS.
+    """
+    eps, columns = float(np.finfo(dtype).eps), norms[..., :-1]
+    terms = np.hypot(np.linalg.norm(params * columns, axis=-1, keepdims=True), norms[..., -1:])
+    condition = np.linalg.norm(unscaled * columns, axis=-1, keepdims=True)
+    with np.errstate(divide="ignore"):
+        relative = eps * (growth * STDERR_BOUND[dtype] + condition + terms / residual)
+    return eps * (growth * PARAMS_BOUND[dtype] * terms + condition * residual), relative
+
+
 def bound_ratio(X, y, params, stderr, fitted, weights=None):
     """The worst error of one fit over its bound."""
-    truth, eps = exact(X, y, weights), float(np.finfo(X.dtype).eps)
+    truth = exact(X, y, weights)
     root = np.sqrt(np.ones(len(y)) if weights is None else weights.astype(float))[:, None]
     norms = np.linalg.norm(np.column_stack([np.ones(len(y)), X, y]) * root, axis=0)
-    terms = np.linalg.norm(norms * [*truth.params, 1])
     if truth.rse == 0:
-        return float(
-            np.linalg.norm((params - truth.params) * norms[:-1])
-            / (PARAMS_BOUND[X.dtype] * eps * terms)
-        )
+        fitted_limit = limits(X.dtype, truth.params, 0, norms, 0)[0]
+        return float(np.linalg.norm((params - truth.params) * norms[:-1]) / fitted_limit[0])
     unscaled = truth.stderr / truth.rse
-    condition = np.linalg.norm(unscaled * norms[:-1])
-    # What rounding the data once more could do.
-    params_limit = eps * unscaled * (PARAMS_BOUND[X.dtype] * terms + condition * truth.rss**0.5)
-    stderr_limit = eps * truth.stderr * (STDERR_BOUND[X.dtype] + condition + terms / truth.rss**0.5)
+    fitted_limit, stderr_limit = limits(X.dtype, truth.params, unscaled, norms, truth.rss**0.5)
     fitted_error = np.linalg.norm((fitted - truth.params[0] - X @ truth.params[1:]) * root[:, 0])
     return max(
-        fitted_error / (eps * (PARAMS_BOUND[X.dtype] * terms + condition * truth.rss**0.5)),
-        np.max(np.abs(params - truth.params) / params_limit),
-        np.max(np.abs(stderr - truth.stderr) / stderr_limit),
+        fitted_error / fitted_limit[0],
+        np.max(np.abs(params - truth.params) / (unscaled * fitted_limit)),
+        np.max(np.abs(stderr - truth.stderr) / (truth.stderr * stderr_limit)),
     )
 
 

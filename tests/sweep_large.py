@@ -8,7 +8,7 @@ import sys
 
 import numpy as np
 from helpers import host
-from sweep import PARAMS_BOUND, STDERR_BOUND, conditioned, heavy_tailed, kahan, polynomial
+from sweep import conditioned, heavy_tailed, kahan, limits, polynomial
 
 import manyfit as mf
 
@@ -30,15 +30,12 @@ def worst_ratio(fit, X, y, weights=None, intercept=True):
     params = (inverse @ r[:, :k, k:])[..., 0]
     unscaled, norms = np.linalg.norm(inverse, axis=-1), np.linalg.norm(rows, axis=1)
     stderr = unscaled * residual / np.sqrt(np.count_nonzero(root[ok], axis=1) - k)[:, None]
-    terms = np.hypot(np.linalg.norm(params * norms[:, :k], axis=1, keepdims=True), norms[:, k:])
-    condition = np.linalg.norm(unscaled * norms[:, :k], axis=1, keepdims=True)
-    params_limit = unscaled * (GROWTH * PARAMS_BOUND[X.dtype] * terms + condition * residual)
-    stderr_limit = stderr * (GROWTH * STDERR_BOUND[X.dtype] + condition + terms / residual)
+    fitted_limit, stderr_limit = limits(X.dtype, params, unscaled, norms, residual, GROWTH)
     errors = [
-        np.abs(host(fit.params)[ok] - params) / params_limit,
-        np.abs(host(fit.stderr)[ok] - stderr) / stderr_limit,
+        np.abs(host(fit.params)[ok] - params) / (unscaled * fitted_limit),
+        np.abs(host(fit.stderr)[ok] - stderr) / (stderr * stderr_limit),
     ]
-    return np.max(errors, initial=0) / EPS
+    return np.max(errors, initial=0)
 
 
 def generate(rng, fits, n, p, shared, weighted):
