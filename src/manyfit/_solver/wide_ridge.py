@@ -40,10 +40,10 @@ def _multipliers_and_slopes(
         return be.pin(solve_normal(be, basis, values)[1])
 
     def missed(slopes: Array) -> Array:
-        return y - alpha * multipliers - be.cross(x.mT, slopes[..., None, :])[..., 0]
+        return explained - be.cross(x.mT, slopes[..., None, :])[..., 0]
 
     multipliers = inverse(y)
-    slopes = be.pin(be.matvec(x, multipliers))
+    slopes, explained = be.pin(be.matvec(x, multipliers)), y - alpha * multipliers
     # Xᵀ m cancels in columns that are much larger than the rest, which the fitted values show.
     for _ in range(REFINEMENTS):
         slopes = be.pin(slopes + be.matvec(x, inverse(missed(slopes))))
