@@ -31,7 +31,8 @@ def ridge(
     """Minimise RSS + `alpha` times the sum of the squared slopes. The options are those of `ols`.
 
     Columns are penalised as given, and the intercept is not. `alpha` broadcasts with the batch.
-    For `alpha > 0` nothing is aliased and p may exceed n, at the cost of the smaller side.
+    For `alpha > 0` nothing is aliased and p may exceed n, at the cost of the smaller side. Such
+    a wide fit is `RANK_DEFICIENT` and NaN if its columns' scales are too far apart to resolve.
 
     >>> import manyfit as mf
     >>> mf.ridge([1, 2, 3, 4, 5], [2, 3, 5, 4, 8], [0, 3, 16]).params[:, 1]
