@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import manyfit as mf
-from manyfit._backends.indexed import IndexedBackend
+from manyfit._backends import Backend
 
 BACKENDS = (
     "numpy",
@@ -114,18 +114,13 @@ class Arrays:
         return functools.partial(self.call, getattr(mf, name))
 
 
-class CupyParent(IndexedBackend):
-    """All of CuPy's class but its device, on NumPy as array-api-compat wraps both."""
-
-    to_host = staticmethod(np.asarray)
-
-
 @pytest.fixture
 def xp(request, monkeypatch):
     name = request.param
     if name == "cupy-parent":
+        # CuPy's class adds only its device to this one, and array-api-compat wraps both alike.
         namespace = importlib.import_module("array_api_compat.numpy")
-        monkeypatch.setattr("manyfit._backends.NUMPY", CupyParent(namespace))
+        monkeypatch.setattr("manyfit._backends.NUMPY", Backend(namespace))
     if name in ("numpy", "cupy-parent"):
 
         def read_only(values):

@@ -36,6 +36,6 @@ FULL_LEVERAGE = Status.FULL_LEVERAGE.value
 # The solver stores TOO_FEW_ROWS only for a fit with no answer at all.
 VOID = NONFINITE | INVALID | TOO_FEW_ROWS
 PUBLIC = 63
-# The fast pass hands fits on with two more bits, which users never see.
+# The check marks the fits that fail it with two more bits, which users never see.
 NEEDS_RESIDUALS = 64
-NEEDS_CARE = 128
+NEEDS_DOUBLED = 128

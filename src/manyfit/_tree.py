@@ -6,6 +6,7 @@ from typing import Any, TypeAlias, TypeVar
 
 Array: TypeAlias = Any
 DType: TypeAlias = Any
+Namespace: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]
 Tree = TypeVar("Tree")
 

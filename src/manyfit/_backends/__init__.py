@@ -1,5 +1,6 @@
-"""How a kernel is run. Only this package knows one array library from another."""
+"""Ways to run array code. Only this package and `_kernels` know one library from another."""
 
+import functools
 from typing import Any
 
 import array_api_compat as compat
@@ -23,9 +24,11 @@ def _library(array: Any) -> str:
     return "jax" if compat.is_jax_array(array) else type(array).__module__.partition(".")[0]
 
 
-def backend_of(*values: Any) -> Backend:
-    """The back end of the arrays among `values`. NumPy arrays and lists join any other."""
-    arrays = [v for v in values if not isinstance(v, _HOST_TYPES) and is_foreign(v)]
+def backend_of(first: Any = None, *others: Any) -> Backend:
+    """The back end of the arrays among the values. NumPy arrays and lists join any other."""
+    if not others and isinstance(first, _HOST_TYPES):
+        return NUMPY
+    arrays = [v for v in (first, *others) if not isinstance(v, _HOST_TYPES) and is_foreign(v)]
     if not arrays:
         return NUMPY
     libraries = sorted({_library(array) for array in arrays})
@@ -36,15 +39,22 @@ def backend_of(*values: Any) -> Backend:
 
         return JaxBackend.for_arrays(arrays)
     device = compat.device(arrays[0])
-    if any(compat.device(array) != device for array in arrays):
+    if any(compat.device(array) != device for array in arrays[1:]):
         raise ValueError("the arguments are on different devices: move them to one")
     if libraries == ["cupy"]:
         from manyfit._backends.on_cupy import CupyBackend
 
         return CupyBackend(device)
     if libraries == ["array_api_strict"]:
-        return Backend(compat.array_namespace(*arrays), device)
+        return _strict(device)
     raise TypeError(
         f"{libraries[0]} arrays are not supported here: pass NumPy, JAX or CuPy arrays, "
         "for example through numpy.from_dlpack"
     )
+
+
+@functools.cache
+def _strict(device: Any) -> Backend:
+    from manyfit._backends.on_strict import StrictBackend
+
+    return StrictBackend(device)

@@ -1,102 +1,102 @@
-"""The eager back end: every way of running a kernel, in the array API standard alone.
+"""The ways to run array code, as an eager library with NumPy's indexing does it.
 
-Its plan is the GPU's: large blocks, and few array calls. Subclasses replace an operation only
-where their library has a faster way to the same values.
+This is the GPU's plan: large blocks, and few array calls. Each library's class derives from this
+one directly, and replaces a method only where it has to or has a faster way to the same values.
 """
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
-from manyfit._backends.arrays import Index
-from manyfit._backends.blocks import Load, assembled_shape, block_shape, cuts_of
-from manyfit._backends.products import Products
-from manyfit._tree import Array, DType, Shape, Tree, batch_shape, joint_shape, leaves, tree_map
+from manyfit._backends.blocks import Load, assembled_shape, block_shape, cuts_of, shared_key
+from manyfit._data import Index
+from manyfit._tree import Array, DType, Namespace, Shape, Tree, joint_shape, leaves, tree_map
 
 Item = TypeVar("Item")
-Combine: TypeAlias = Literal["sum", "max"]
+Reduction: TypeAlias = Literal["sum", "max"]
 
 
-class Backend(Products):
-    """Runs kernels, which are functions `kernel(backend, options, *trees of arrays)`."""
+class Backend:
+    """Runs functions of the form `function(backend, options, *trees of arrays)`."""
 
+    #: The modules of `_kernels` that stand in for the primitives, the preferred one first.
+    kernels: tuple[str, ...] = ()
+    #: Whether derivatives may be taken, so that every stored value has to be finite.
+    differentiable = False
+    #: Whether its arrays are NumPy's, which need no moving and cost no wait to read.
+    on_host = False
+    #: Whether functions are traced and compiled, which fuses their elementwise work.
+    compiles = False
     #: The size of one block's main working arrays. Temporaries come to a few times this.
     block_bytes: float = 2**28
-    #: How many blocks of rows the k x k algebra takes at once, to make fewer calls.
-    blocks_per_solve = 16
-    #: Whether work is left in one block, whatever its size.
-    is_unbounded = False
+    #: The share of that which a block of fits that failed the check may take.
+    fallback_share = 0.5
 
-    # Some libraries compute with NumPy, which would warn of the trouble that `status` reports.
-    @np.errstate(all="ignore")
-    def run(self, kernel: Callable[..., Tree], options: Any, ndim: int | None, *trees: Any) -> Tree:
-        """Run a kernel on arrays that start with `ndim` batch axes, as its results do.
+    float32: DType = np.dtype(np.float32)
+    #: float64, or float32 where there is none.
+    default_float: DType = np.dtype(np.float64)
+    default_int: DType = np.dtype(np.intp)
 
-        `ndim` is None for a kernel that only rearranges arrays and runs other kernels.
-        """
-        return kernel(self, options, *trees)
-
-    def run_blocked(
-        self,
-        kernel: Callable[..., Tree],
-        options: Any,
-        ndim: int | None,
-        *trees: Any,
-        tangent: Callable[..., Tree] | None = None,
-    ) -> Tree:
-        """Within `run`, call a kernel that cuts its work into blocks or branches on values.
-
-        `ndim` is None for a kernel that cannot take more batch axes. Its derivative is
-        `tangent(backend, options, result, trees, their tangents)`, or else that of the kernel
-        run as one block.
-        """
-        return kernel(self, options, *trees)
-
-    def map_statistic(
-        self, kernel: Callable[..., Tree], trees: Any, ndim: int, size: float
-    ) -> Tree:
-        """`map_blocks` for a chain of small operations on `size` elements per fit."""
-        if not ndim:
-            return kernel(*trees)
-        return self.map_blocks(kernel, trees, [(batch_shape(trees, ndim), size)], None)
+    def __init__(self, xp: Namespace, device: Any = None) -> None:
+        self.xp, self.device = xp, device
 
     def budget(self, dtype: DType) -> float:
         """The number of elements in a block."""
         return self.block_bytes / (4 if dtype == self.float32 else 8)
 
-    def repair_budget(self, dtype: DType) -> float:
-        """The same for the fits that fail the check, which need more temporaries."""
-        return self.budget(dtype) / 2
+    # Calling
 
-    def fuses_gram(self, width: int, stored: DType, dtype: DType) -> bool:
-        """Whether `gram` in `dtype` of so many `stored` columns makes no copy of them all."""
-        return False
+    # Some libraries compute with NumPy, which would warn of the trouble that `status` reports.
+    @np.errstate(all="ignore")
+    def run(
+        self, function: Callable[..., Tree], options: Any, ndim: int | None, *trees: Any
+    ) -> Tree:
+        """Call a function, compiled if possible, on arrays that start with `ndim` batch axes.
+
+        `ndim` is None for a function that only rearranges arrays and runs others.
+        """
+        return function(self, options, *trees)
+
+    def run_blocked(
+        self,
+        function: Callable[..., Tree],
+        options: Any,
+        ndim: int | None,
+        *trees: Any,
+        tangent: Callable[..., Tree] | None = None,
+    ) -> Tree:
+        """Within `run`, call a function that cuts its work into blocks or branches on values.
+
+        `ndim` is None for one that cannot take more batch axes. Its derivative is
+        `tangent(backend, options, result, trees, their tangents)`, or else that of the function
+        run as one block.
+        """
+        return function(self, options, *trees)
 
     def local(self) -> "Backend":
         """This back end, for work that has to move rows between devices anyway."""
         return self
 
+    # Looping
+
     def map_blocks(
-        self,
-        kernel: Callable[..., Tree],
-        trees: tuple[Any, ...],
-        loads: Sequence[Load],
-        dtype: DType,
+        self, function: Callable[..., Tree], trees: Any, loads: Sequence[Load], dtype: DType
     ) -> Tree:
-        """`kernel(*trees)`, computed over blocks of the batch that `loads` span."""
-        if not loads or not loads[0][0] or self.is_unbounded:
-            return kernel(*trees)
+        """`function(*trees)`, computed over blocks of the batch that `loads` span."""
+        if not loads or not loads[0][0] or self.block_bytes == math.inf:
+            return function(*trees)
         batch = joint_shape(*(shape for shape, _ in loads))
         block = block_shape(batch, loads, self.budget(dtype))
         if block == batch or 0 in batch:
-            return kernel(*trees)
-        return self._map_blocks(kernel, trees, batch, block)
+            return function(*trees)
+        return self._map_blocks(function, trees, batch, block)
 
     def _map_blocks(
-        self, kernel: Callable[..., Tree], trees: tuple[Any, ...], batch: Shape, block: Shape
+        self, function: Callable[..., Tree], trees: Any, batch: Shape, block: Shape
     ) -> Tree:
         results: dict[None, Tree] = {}
 
@@ -105,7 +105,7 @@ class Backend(Products):
                 sizes = zip(cuts, array.shape, strict=False)
                 return (*(cut if size > 1 else slice(None) for cut, size in sizes), ...)
 
-            part = kernel(*tree_map(lambda array: array[region(array)], trees))
+            part = function(*tree_map(lambda array: array[region(array)], trees))
             if not results:
                 cut = tuple(span.stop - span.start for span in cuts)
                 shapes = [assembled_shape(array.shape, cut, batch) for array in leaves(part)]
@@ -125,90 +125,161 @@ class Backend(Products):
     def _each(self, function: Callable[[Any], Item], items: Sequence[Any]) -> list[Item]:
         return [function(item) for item in items]
 
-    def merge(self, combine: Combine, first: Tree, second: Tree) -> Tree:
-        return tree_map(self.xp.add if combine == "sum" else self.xp.maximum, first, second)
+    def fold(
+        self,
+        part: Callable[[Any], Tree],
+        count: Any,
+        merge: Callable[[Tree, Tree], Tree],
+        reduction: Reduction = "sum",
+    ) -> Tree:
+        """Merge `part(i)` for i below `count`, which is at least 1.
 
-    def reduce(self, part: Callable[[Any], Tree], count: Any, combine: Combine) -> Tree:
-        """The sum or maximum of `part(i)` for i below `count`, which is at least 1."""
-        return self._pairwise(map(part, range(count)), combine)
+        Parts merge in pairs, so that rounding errors do not grow with their number.
+        """
 
-    def _pairwise(self, parts: Iterable[Tree], combine: Combine) -> Tree:
-        pending: list[Tree] = []
-        for seen, part in enumerate(parts, 1):
-            for _ in range((seen & -seen).bit_length() - 1):
-                part = self.merge(combine, pending.pop(), part)
-            pending.append(part)
-        return functools.reduce(functools.partial(self.merge, combine), reversed(pending))
+        def between(start: int, stop: int) -> Tree:
+            middle = (start + stop) // 2
+            if middle == start:
+                return part(start)
+            return merge(between(start, middle), between(middle, stop))
+
+        return between(0, count)
 
     def loop(self, count: Any, body: Callable[[Any, Tree], Tree], state: Tree) -> Tree:
-        for step in range(count):
-            state = body(step, state)
-        return state
+        return functools.reduce(lambda state, step: body(step, state), range(count), state)
 
-    def after(self, step: Any) -> slice:
-        """A slice that covers at least the places after a loop's counter."""
-        return slice(None)
+    # Branching
 
-    def subtract_from(self, target: Array, columns: slice, values: Array) -> Array:
-        """`target` less `values` in some of its second axis. It may be overwritten."""
-        part = target[:, columns, ...]
-        part -= values
-        return target
-
-    def iterate(
-        self, unfinished: Callable[[Tree], Array], body: Callable[[Tree], Tree], state: Tree
-    ) -> Tree:
-        """Apply `body` at least once, and then while any entry of `unfinished` is true."""
-        state = body(state)
-        while not self.is_none(unfinished(state)):
-            state = body(state)
-        return state
-
-    def is_none(self, mask: Array) -> bool:
-        """Whether `mask` is known to be false everywhere. This waits for the device."""
-        return not self.xp.any(mask)
-
-    def may_hold(self, mask: Array) -> bool:
-        """False only if `mask` is false everywhere, and finding that out is cheap."""
-        return True
-
-    def widened(self, mask: Array, condition: Array, more: Callable[[], Array]) -> Array:
-        """`mask | more()`, where `more` is costly, and false unless `condition` holds anywhere."""
-        return mask | more() if self.may_hold(condition) else mask
-
-    def holds_for_all(self, mask: Array) -> bool:
-        """True only if `mask` is true everywhere, and finding that out is cheap."""
-        return False
-
-    def is_moderate(self, values: Array, least: float) -> bool:
-        """The same for `values` lying from `least` to its reciprocal."""
-        return False
-
-    def collapse(self, counts: Array) -> Array:
-        """`counts`, or one scalar if they are all equal and that is cheap to find."""
-        return counts
+    def may_hold(self, mask: Array, wait: bool = False) -> bool:
+        """False only if `mask` is false everywhere. A device is asked only with `wait`."""
+        return not wait or bool(self.xp.any(mask))
 
     def select(self, mask: Array, size: int) -> tuple[Any, Callable[[Any], tuple[Array, Any]]]:
         """The true places of a 1-D mask in runs of `size`: how many runs, and a function for one.
 
         That gives the places and, where a run is padded with repeats, a mask of the real ones.
         """
-        places = self.true_places(mask)
+        places = self._true_places(mask)
         total = places.shape[0]
         return -(-total // size), lambda i: (places[i * size : min((i + 1) * size, total)], None)
 
-    def repair(self, mask: Array, redo: Callable[[Index], Tree], result: Tree, size: float) -> Tree:
-        """Replace the fits of `result` under `mask` with `redo(index)`, `size` at a time."""
-        count, run = self.select(self.xp.reshape(mask, (-1,)), int(size))
+    def _true_places(self, mask: Array) -> Array:
+        return mask.nonzero()[0]
+
+    def apply_where(
+        self, mask: Array, function: Callable[[Index], Tree], result: Tree, size: float
+    ) -> Tree:
+        """`result`, with `function(index)` for the fits under `mask`, `size` at a time.
+
+        `result` is used up.
+        """
+        if not mask.ndim:
+            return function(None) if self.may_hold(mask, wait=True) else result
+        count, run = self.select(self.xp.reshape(mask, (-1,)), max(int(size), 1))
         current = [result]
 
-        def redo_run(i: int) -> None:
-            index = self.unravel(run(i)[0], mask.shape)
-            values = redo(index)
+        def apply(i: int) -> None:
+            index = unravel(run(i)[0], mask.shape)
+            values = function(index)
             current[0] = tree_map(lambda a, b: self.scatter(a, index, b), current[0], values)
 
-        self._each(redo_run, range(count))
+        self._each(apply, range(count))
         return current[0]
 
-    def unravel(self, places: Array, shape: Shape) -> tuple[Array, ...]:
-        return tuple(places // math.prod(shape[i + 1 :]) % n for i, n in enumerate(shape))
+    # Instructions to a compiler
+
+    def stop_gradient(self, values: Tree) -> Tree:
+        return values
+
+    def barrier(self, values: Tree) -> Tree:
+        """`values`, which a compiler has to compute once and keep."""
+        return values
+
+    def as_stored(self, values: Array, axis: int) -> Array:
+        """An operand whose rows were moved from `axis`, in a form that is cut up without a copy.
+
+        It has a shape and a type, and `map_blocks` and `slice` take it. `gather` makes an array
+        of it again.
+        """
+        return values
+
+    # Indexing
+
+    def slice(self, values: Array, start: Any, size: int, axis: int) -> Array:
+        """`size` entries from `start`, which may be a loop's counter."""
+        return values[(*[slice(None)] * (axis % values.ndim), slice(start, start + size), ...)]
+
+    def take(self, values: Array, places: Array, axis: int) -> Array:
+        return self.xp.take(values, places, axis=axis)
+
+    def index(self, values: Array, key: tuple[Any, ...]) -> Array:
+        """`values[key]` on the leading axes."""
+        return values[(*key, ...)]
+
+    def gather(self, values: Array, index: Index) -> Array:
+        """`values` at `index` on its leading axes. What all fits share keeps size 1."""
+        if index is None:
+            return values
+        key = shared_key(values.shape, index)
+        return values.reshape(1, *values.shape[len(index) :]) if key is None else values[key]
+
+    def scatter(self, target: Array, index: tuple[Array, ...], values: Array) -> Array:
+        """The reverse of `gather`. `target` is used up."""
+        key = shared_key(target.shape, index)
+        target[... if key is None else key] = values[0] if key is None else values
+        return target
+
+    # Reducing
+
+    def segment_reduce(
+        self, values: Array, codes: Array, count: int, reduction: Reduction = "sum"
+    ) -> Array:
+        """Sums or maxima (..., count) of `values` (..., n) by `codes` (n,) below `count`.
+
+        An empty segment's maximum is -inf, or -1 for integers.
+        """
+        xp, series = self.xp, math.prod(values.shape[:-1])
+        # float64 keeps sums that are added one by one accurate, and CuPy's `at` has no int64.
+        result = xp.full(series * count, neutral_of(xp, reduction, values.dtype), dtype=xp.float64)
+        places = (codes + count * xp.arange(series)[:, None]).ravel()
+        ufunc = xp.add if reduction == "sum" else xp.maximum
+        ufunc.at(result, places, values.astype(xp.float64, copy=False).ravel())
+        return result.astype(values.dtype, copy=False).reshape(*values.shape[:-1], count)
+
+    def matmul(self, a: Array, b: Array) -> Array:
+        """`a @ b` at the full precision of their type."""
+        return a @ b
+
+    def sum(self, values: Array) -> Array:
+        """The sum over the last axis."""
+        return self.xp.sum(values, axis=-1)
+
+    def vecdot(self, a: Array, b: Array) -> Array:
+        # CuPy has no vecdot, and its stand-in expands both operands.
+        return self.sum(a * b)
+
+    # Meeting the host
+
+    def to_host(self, values: Array) -> Any:
+        """`values` as a NumPy array, for display and tables."""
+        return np.asarray(values)
+
+    def is_concrete(self, values: Array) -> bool:
+        """Whether the host could read `values` now."""
+        return True
+
+    def immediately(self) -> contextlib.AbstractContextManager[Any]:
+        """A context in which concrete arrays give concrete results, on their own device."""
+        return contextlib.nullcontext()
+
+
+def unravel(places: Array, shape: Shape) -> tuple[Array, ...]:
+    if len(shape) == 1:
+        return (places,)
+    return tuple(places // math.prod(shape[i + 1 :]) % n for i, n in enumerate(shape))
+
+
+def neutral_of(xp: Namespace, reduction: Reduction, dtype: DType) -> float:
+    if reduction == "sum":
+        return 0
+    return -math.inf if xp.isdtype(dtype, "real floating") else -1

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from manyfit._tree import Shape
+from manyfit._tree import Array, Shape
 
 # The batch shape of some working array, and its number of elements per batch index.
 Load: TypeAlias = tuple[Shape, float]
@@ -54,3 +54,11 @@ def assembled_shape(part: Shape, block: Shape, batch: Shape) -> Shape:
     """The shape of a whole result, from that of one block's."""
     spans = zip(part, block, batch, strict=False)
     return (*(whole if size == cut else 1 for size, cut, whole in spans), *part[len(batch) :])
+
+
+def shared_key(shape: Shape, index: tuple[Array, ...]) -> tuple[Array | int, ...] | None:
+    """`index` for an array with axes of size 1, or None if it has no other batch axes."""
+    lead = shape[: len(index)]
+    if lead.count(1) == len(lead):
+        return None
+    return tuple(0 if size == 1 else at for size, at in zip(lead, index, strict=True))

@@ -1,4 +1,4 @@
-"""JAX: how a kernel meets `jit`, `vmap`, derivatives and meshes."""
+"""JAX: how a function meets `jit`, `vmap`, derivatives and meshes."""
 
 import dataclasses
 import functools
@@ -13,15 +13,15 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from manyfit._tree import Array, leaves, tree_map
 
-Kernel = Callable[..., Any]
+Function = Callable[..., Any]
 
 
 def varying_axes(array: Array) -> frozenset[Any]:
     return jax.typeof(array).manual_axis_type.varying
 
 
-def _trace(backend: Any, kernel: Kernel, options: Any, ndim: int | None, *trees: Any) -> Any:
-    """Trace a kernel with the plan that its arguments allow."""
+def _trace(backend: Any, function: Function, options: Any, ndim: int | None, *trees: Any) -> Any:
+    """Trace a function with the plan that its arguments allow."""
     arrays = list(leaves(trees))
     symbolic = any(not isinstance(size, int) for array in arrays for size in array.shape)
     backend = dataclasses.replace(
@@ -32,7 +32,7 @@ def _trace(backend: Any, kernel: Kernel, options: Any, ndim: int | None, *trees:
 
     def call(*trees: Any) -> Any:
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-            return kernel(backend, options, *trees)
+            return function(backend, options, *trees)
 
     explicit = [array for array in arrays if any(jax.typeof(array).sharding.spec)]
     if explicit and ndim is not None:
@@ -40,8 +40,8 @@ def _trace(backend: Any, kernel: Kernel, options: Any, ndim: int | None, *trees:
     return call(*trees)
 
 
-def _with_automatic_axes(call: Kernel, explicit: list[Array], ndim: int, trees: Any) -> Any:
-    """Let the compiler place a kernel's intermediates, and shard its results as the batch is."""
+def _with_automatic_axes(call: Function, explicit: list[Array], ndim: int, trees: Any) -> Any:
+    """Let the compiler place a function's intermediates, and shard its results as the batch is."""
     shardings = [jax.typeof(array).sharding for array in explicit]
     mesh = shardings[0].mesh
     batch = [next((s.spec[axis] for s in shardings if s.spec[axis]), None) for axis in range(ndim)]
@@ -57,19 +57,19 @@ def _with_automatic_axes(call: Kernel, explicit: list[Array], ndim: int, trees: 
 
 
 @functools.lru_cache(maxsize=1024)
-def compiled(backend: Any, kernel: Kernel, options: Any, ndim: int | None) -> Kernel:
-    return jax.jit(functools.partial(_trace, backend, kernel, options, ndim))
+def compiled(backend: Any, function: Function, options: Any, ndim: int | None) -> Function:
+    return jax.jit(functools.partial(_trace, backend, function, options, ndim))
 
 
-def _foldable(backend: Any, kernel: Kernel, options: Any, ndim: int) -> Kernel:
-    """The kernel, for which `vmap` adds a batch axis instead of running every branch."""
-    folded = custom_vmap(functools.partial(_trace, backend, kernel, options, ndim))
+def _foldable(backend: Any, function: Function, options: Any, ndim: int) -> Function:
+    """The function, for which `vmap` adds a batch axis instead of running every branch."""
+    folded = custom_vmap(functools.partial(_trace, backend, function, options, ndim))
 
     @folded.def_vmap
     def rule(size: int, mapped: Any, *trees: Any) -> Any:
         # An unmapped operand gets an axis of size 1, so it stays shared.
         trees = tree_map(lambda array, has: array if has else array[None], trees, tuple(mapped))
-        result = _foldable(backend, kernel, options, ndim + 1)(*trees)
+        result = _foldable(backend, function, options, ndim + 1)(*trees)
         has_axis = tree_map(lambda array: array.shape[0] == size, result)
         return tree_map(lambda array, has: array if has else array[0], result, has_axis), has_axis
 
@@ -82,29 +82,29 @@ def _zero_tangent(array: Array) -> Array:
 
 @functools.lru_cache(maxsize=1024)
 def transformable(
-    backend: Any, kernel: Kernel, options: Any, ndim: int | None, tangent: Kernel | None
-) -> Kernel:
-    """The compiled kernel with rules for `vmap` and for derivatives of any order."""
+    backend: Any, function: Function, options: Any, ndim: int | None, tangent: Function | None
+) -> Function:
+    """The compiled function with rules for `vmap` and for derivatives of any order."""
     unblocked = dataclasses.replace(backend, blocked=False)
 
     @jax.custom_jvp
-    def function(*trees: Any) -> Any:
+    def transformed(*trees: Any) -> Any:
         if ndim is None:
-            return _trace(backend, kernel, options, 0, *trees)
-        return _foldable(backend, kernel, options, ndim)(*trees)
+            return _trace(backend, function, options, 0, *trees)
+        return _foldable(backend, function, options, ndim)(*trees)
 
-    @functools.partial(function.defjvp, symbolic_zeros=True)
+    @functools.partial(transformed.defjvp, symbolic_zeros=True)
     def rule(trees: Any, tangents: Any) -> Any:
         tangents = tree_map(lambda t: None if isinstance(t, SymbolicZero) else t, tangents)
         if tangent is None:
             return _jvp(
-                functools.partial(_trace, unblocked, kernel, options, ndim or 0), trees, tangents
+                functools.partial(_trace, unblocked, function, options, ndim or 0), trees, tangents
             )
-        result = function(*trees)
+        result = transformed(*trees)
         change = _trace(unblocked, tangent, options, ndim or 0, result, trees, tangents)
         return result, _with_zeros(result, change)
 
-    return jax.jit(function)
+    return jax.jit(transformed)
 
 
 def _with_zeros(result: Any, change: Any) -> Any:
@@ -117,7 +117,7 @@ def _with_zeros(result: Any, change: Any) -> Any:
     return getattr(result, "_make", tuple)(parts)
 
 
-def _jvp(function: Kernel, trees: Any, tangents: Any) -> Any:
+def _jvp(function: Function, trees: Any, tangents: Any) -> Any:
     """`jax.jvp` along those tangents that are not None."""
 
     def moved(changing: Any) -> Any:

@@ -1,4 +1,4 @@
-"""CuPy: the standard back end's plan, on the device that holds the data."""
+"""CuPy: the eager plan, on the device that holds the data."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,24 +6,22 @@ from typing import Any
 import array_api_compat.cupy
 import cupy
 
-from manyfit._backends.indexed import IndexedBackend
+from manyfit._backends.base import Backend
 from manyfit._tree import Array, Tree
 
 
-class CupyBackend(IndexedBackend):
-    default_float = cupy.dtype(cupy.float64)
-    float32 = cupy.dtype(cupy.float32)
-    default_int = cupy.dtype(cupy.int64)
-
+class CupyBackend(Backend):
     def __init__(self, device: Any) -> None:
         super().__init__(array_api_compat.cupy, device)
+
+    def run(
+        self, function: Callable[..., Tree], options: Any, ndim: int | None, *trees: Any
+    ) -> Tree:
+        with self.device:
+            return super().run(function, options, ndim, *trees)
 
     def to_host(self, values: Array) -> Any:
         return cupy.asnumpy(values)
 
     def immediately(self) -> Any:
         return self.device
-
-    def run(self, kernel: Callable[..., Tree], options: Any, ndim: int | None, *trees: Any) -> Tree:
-        with self.device:
-            return super().run(kernel, options, ndim, *trees)

@@ -12,17 +12,35 @@ import numpy as np
 from jax import lax
 
 from manyfit._backends import jax_transforms, pytrees
-from manyfit._backends.arrays import Index
-from manyfit._backends.base import Combine
-from manyfit._backends.blocks import assembled_shape
-from manyfit._backends.jax_arrays import cut
-from manyfit._backends.jax_gram import JaxGram
+from manyfit._backends.base import Backend, Reduction, neutral_of, unravel
+from manyfit._backends.blocks import assembled_shape, shared_key
+from manyfit._backends.jax_segments import sum_in_lanes
+from manyfit._backends.jax_stored import Stored, cut
+from manyfit._data import Index
 from manyfit._tree import Array, DType, Shape, Tree, tree_map
 
+# An axis of up to this many entries is unrolled, and XLA then fuses its sum with other work.
+SHORT_AXIS = 6
 WORD = 32
 
 
-class JaxBackend(JaxGram):
+@dataclasses.dataclass(frozen=True)
+class JaxBackend(Backend):
+    """Hashable, so that compiled functions can be cached by it."""
+
+    on_cpu: bool
+    #: The batch may lie on several devices, where a block or a gather would move it.
+    distributed: bool = False
+    #: Loops over blocks have quadratic cost in reverse mode, so derivatives run without.
+    blocked: bool = True
+    #: The `shard_map` axes that the data varies over.
+    varying: frozenset[Any] = frozenset()
+
+    kernels = ("on_xla",)
+    differentiable = compiles = True
+    xp = jnp
+    device = None
+
     @classmethod
     def for_arrays(cls, arrays: Sequence[Array]) -> "JaxBackend":
         pytrees.register()
@@ -34,56 +52,66 @@ class JaxBackend(JaxGram):
         devices = set().union(*(array.sharding.device_set for array in arrays))
         return cls(next(iter(devices)).platform == "cpu", len(devices) > 1)
 
-    def run(self, kernel: Callable[..., Tree], options: Any, ndim: int | None, *trees: Any) -> Tree:
-        return jax_transforms.compiled(self, kernel, options, ndim)(*trees)
+    @property
+    def default_float(self) -> DType:  # type: ignore[override]
+        return jax.dtypes.canonicalize_dtype(np.float64)
+
+    @property
+    def default_int(self) -> DType:  # type: ignore[override]
+        return jax.dtypes.canonicalize_dtype(np.int64)
+
+    @property
+    def block_bytes(self) -> float:  # type: ignore[override]
+        if self.distributed or not self.blocked:
+            return math.inf
+        # XLA spreads an operation over the cores only if it is fairly large.
+        return 2**23 if self.on_cpu else 2**31
+
+    @property
+    def fallback_share(self) -> float:  # type: ignore[override]
+        # A block has a fixed size, so a single failure costs as much as a full one.
+        return 1 / 16 if self.on_cpu else 1 / 64
+
+    def run(
+        self, function: Callable[..., Tree], options: Any, ndim: int | None, *trees: Any
+    ) -> Tree:
+        return jax_transforms.compiled(self, function, options, ndim)(*trees)
 
     def run_blocked(
         self,
-        kernel: Callable[..., Tree],
+        function: Callable[..., Tree],
         options: Any,
         ndim: int | None,
         *trees: Any,
         tangent: Callable[..., Tree] | None = None,
     ) -> Tree:
-        backend = self if self.blocked else dataclasses.replace(self, blocked=True)
-        return jax_transforms.transformable(backend, kernel, options, ndim, tangent)(*trees)
-
-    @property
-    def is_unbounded(self) -> bool:  # type: ignore[override]
-        return self.distributed or not self.blocked
-
-    def map_statistic(
-        self, kernel: Callable[..., Tree], trees: Any, ndim: int, size: float
-    ) -> Tree:
-        return kernel(*trees)
+        backend = dataclasses.replace(self, blocked=True)
+        return jax_transforms.transformable(backend, function, options, ndim, tangent)(*trees)
 
     def local(self) -> "JaxBackend":
         return dataclasses.replace(self, distributed=False)
 
-    def repair_budget(self, dtype: DType) -> float:
-        # A run has a fixed size, so a single failure costs as much as a full one.
-        return self.budget(dtype) / (16 if self.on_cpu else 64)
+    def _vary(self, state: Tree) -> Tree:
+        """Under `shard_map`, a loop's state must be typed as varying from the start."""
 
-    def budget(self, dtype: DType) -> float:
-        if self.is_unbounded:
-            return math.inf
-        # XLA spreads an operation over the cores only if it is fairly large.
-        return (2**23 if self.on_cpu else 2**31) / np.dtype(dtype).itemsize
+        def cast(leaf: Array) -> Array:
+            missing = self.varying - jax_transforms.varying_axes(leaf)
+            return lax.pcast(leaf, tuple(missing), to="varying") if missing else leaf
+
+        return tree_map(cast, state) if self.varying else state
 
     def _map_blocks(
-        self, kernel: Callable[..., Tree], trees: tuple[Any, ...], batch: Shape, block: Shape
+        self, function: Callable[..., Tree], trees: Any, batch: Shape, block: Shape
     ) -> Tree:
         counts = tuple(-(-whole // size) for whole, size in zip(batch, block, strict=True))
 
-        def corner(step: Array, shape: Shape) -> list[tuple[int, Array]]:
-            # The last block overlaps the one before, so that all have one shape.
-            places = self.unravel(step, counts)
-            split = [i for i, count in enumerate(counts) if count > 1 and shape[i] > 1]
-            return [(i, jnp.minimum(places[i] * block[i], batch[i] - block[i])) for i in split]
-
         def starts(step: Array, array: Array) -> list[Array]:
-            known = dict(corner(step, array.shape))
-            return [known.get(axis, jnp.zeros_like(step)) for axis in range(array.ndim)]
+            # The last block overlaps the one before, so that all have one shape.
+            corner = [jnp.zeros_like(step)] * array.ndim
+            for axis, place in enumerate(unravel(step, counts)):
+                if counts[axis] > 1 and array.shape[axis] > 1:
+                    corner[axis] = jnp.minimum(place * block[axis], batch[axis] - block[axis])
+            return corner
 
         def read(step: Array, array: Array) -> Array:
             sizes = (*map(min, array.shape, block), *array.shape[len(block) :])
@@ -91,7 +119,7 @@ class JaxBackend(JaxGram):
 
         @jax.jit  # traced once, for its shapes and for the loop
         def part(step: Array) -> Tree:
-            return kernel(*tree_map(functools.partial(read, step), trees))
+            return function(*tree_map(functools.partial(read, step), trees))
 
         def body(step: Array, result: Tree) -> Tree:
             def write(target: Array, values: Array) -> Array:
@@ -105,26 +133,29 @@ class JaxBackend(JaxGram):
 
         return self.loop(math.prod(counts), body, tree_map(blank, jax.eval_shape(part, 0)))
 
-    def reduce(self, part: Callable[[Any], Tree], count: Any, combine: Combine) -> Tree:
+    def fold(
+        self,
+        part: Callable[[Any], Tree],
+        count: Any,
+        merge: Callable[[Tree, Tree], Tree],
+        reduction: Reduction = "sum",
+    ) -> Tree:
         if isinstance(count, int) and count == 1:
             return part(0)
         part = jax.jit(part)
+        start = tree_map(
+            lambda a: jnp.full(a.shape, neutral_of(jnp, reduction, a.dtype), a.dtype),
+            jax.eval_shape(part, 0),
+        )
 
-        def neutral(like: Any) -> Array:
-            return jnp.full(
-                like.shape, 0 if combine == "sum" else self.lowest(like.dtype), like.dtype
-            )
-
-        start = tree_map(neutral, jax.eval_shape(part, 0))
-
-        def fold(function: Callable[[Any], Tree], count: Any) -> Tree:
-            return self.loop(count, lambda i, total: self.merge(combine, total, function(i)), start)
+        def in_turn(function: Callable[[Any], Tree], count: Any) -> Tree:
+            return self.loop(count, lambda i, total: merge(total, function(i)), start)
 
         if isinstance(count, int) and count <= 64:
-            return fold(part, count)
-        # Two levels keep float32 sums short.
-        return fold(
-            lambda run: fold(lambda i: part(64 * run + i), jnp.minimum(64, count - 64 * run)),
+            return in_turn(part, count)
+        # Two levels keep the sums short.
+        return in_turn(
+            lambda run: in_turn(lambda i: part(64 * run + i), jnp.minimum(64, count - 64 * run)),
             (count + 63) // 64,
         )
 
@@ -133,22 +164,8 @@ class JaxBackend(JaxGram):
             return super().loop(count, body, state)
         return lax.fori_loop(0, count, lambda i, s: self._vary(body(i, s)), self._vary(state))
 
-    def iterate(
-        self, unfinished: Callable[[Tree], Array], body: Callable[[Tree], Tree], state: Tree
-    ) -> Tree:
-        return lax.while_loop(
-            lambda s: jnp.any(unfinished(s)), lambda s: self._vary(body(s)), self._vary(state)
-        )
-
-    def is_none(self, mask: Array) -> bool:
-        return mask.size == 0
-
-    def widened(self, mask: Array, condition: Array, more: Callable[[], Array]) -> Array:
-        more = jax.jit(more)
-        nothing = jnp.zeros(jax.eval_shape(more).shape, bool)
-        return mask | lax.cond(
-            jnp.any(condition), lambda: self._vary(more()), lambda: self._vary(nothing)
-        )
+    def may_hold(self, mask: Array, wait: bool = False) -> bool:
+        return mask.size != 0 or not wait
 
     def select(self, mask: Array, size: int) -> tuple[Any, Callable[[Any], tuple[Array, Any]]]:
         # `nonzero` would take a running sum of the whole mask. Bits make that 32 times shorter.
@@ -160,7 +177,7 @@ class JaxBackend(JaxGram):
         total = jnp.sum(counts)
 
         def add_previous(i: Array, sums: Array) -> Array:
-            return self.put(sums, i + 1, self.window(sums, i, 2, 0).sum())
+            return lax.dynamic_update_index_in_dim(sums, self.slice(sums, i, 2, 0).sum(), i + 1, 0)
 
         if self.on_cpu and 1 < len(counts) < 8192:
             # This compiles faster than `cumsum`, and does not run at all for a clean batch.
@@ -179,27 +196,87 @@ class JaxBackend(JaxGram):
 
         return (total + size - 1) // size, run
 
-    def repair(self, mask: Array, redo: Callable[[Index], Tree], result: Tree, size: float) -> Tree:
-        if self.distributed:
-            return self._repair_in_place(mask, redo, result)
-        count, run = self.select(mask.reshape(-1), int(size))
-
-        def body(i: Array, current: Tree) -> Tree:
-            places, real = run(i)
-            index = self.unravel(places, mask.shape)
-            kept = tuple(jnp.where(real, at, n) for at, n in zip(index, mask.shape, strict=True))
-            return tree_map(lambda a, b: self.scatter(a, kept, b), current, redo(index))
-
-        return self.loop(count, body, result)
-
-    def _repair_in_place(self, mask: Array, redo: Callable[[Index], Tree], result: Tree) -> Tree:
+    def apply_where(
+        self, mask: Array, function: Callable[[Index], Tree], result: Tree, size: float
+    ) -> Tree:
         def choose(old: Array, new: Array) -> Array:
             shared = tuple(axis for axis in range(mask.ndim) if old.shape[axis] == 1)
             chosen = jnp.any(mask, axis=shared, keepdims=True)
             return jnp.where(jnp.expand_dims(chosen, range(mask.ndim, old.ndim)), new, old)
 
-        return lax.cond(
-            jnp.any(mask),
-            lambda: self._vary(tree_map(choose, result, redo(None))),
-            lambda: self._vary(result),
+        if self.distributed or not mask.ndim:
+            return lax.cond(
+                jnp.any(mask),
+                lambda: self._vary(tree_map(choose, result, function(None))),
+                lambda: self._vary(result),
+            )
+        count, run = self.select(mask.reshape(-1), max(int(size), 1))
+
+        def apply(i: Array, current: Tree) -> Tree:
+            places, real = run(i)
+            index = unravel(places, mask.shape)
+            kept = tuple(jnp.where(real, at, n) for at, n in zip(index, mask.shape, strict=True))
+            return tree_map(lambda a, b: self.scatter(a, kept, b), current, function(index))
+
+        return self.loop(count, apply, result)
+
+    def stop_gradient(self, values: Tree) -> Tree:
+        return lax.stop_gradient(values)
+
+    def barrier(self, values: Tree) -> Tree:
+        return lax.optimization_barrier(values)
+
+    def as_stored(self, values: Array, axis: int) -> Array:
+        if axis == -1 or values.shape[-1] != 1 or self.block_bytes == math.inf:
+            return values
+        return Stored(jnp.moveaxis(values, -2, axis - 1), values.ndim + axis - 1)
+
+    def slice(self, values: Array, start: Any, size: int, axis: int) -> Array:
+        if isinstance(values, Stored):
+            return Stored(self.slice(values.array, start, size, values.axis), values.axis)
+        return lax.dynamic_slice_in_dim(values, start, size, axis, allow_negative_indices=False)
+
+    def take(self, values: Array, places: Array, axis: int) -> Array:
+        return jnp.take(values, places, axis=axis, mode="clip")
+
+    def gather(self, values: Array, index: Index) -> Array:
+        if index is not None and (key := shared_key(values.shape, index)) is not None:
+            return values[key]
+        whole = super().gather(
+            values.view(values.array) if isinstance(values, Stored) else values, index
         )
+        # Work that does not depend on the index would be hoisted out of a loop that never runs.
+        return whole if index is None else self.barrier((whole, index))[0]
+
+    def scatter(self, target: Array, index: tuple[Array, ...], values: Array) -> Array:
+        key = shared_key(target.shape, index)
+        if key is None:
+            return jnp.broadcast_to(values[0], target.shape)
+        return target.at[key].set(values, mode="drop")
+
+    def segment_reduce(
+        self, values: Array, codes: Array, count: int, reduction: Reduction = "sum"
+    ) -> Array:
+        # XLA scatters whole rows at the cost of single values.
+        rows, reduce = jnp.moveaxis(values, -1, 0), jax.ops.segment_max
+        if reduction == "sum":
+            if jnp.issubdtype(values.dtype, jnp.floating):
+                rows = rows.astype(self.default_float)
+            reduce = sum_in_lanes if rows.dtype == self.float32 else jax.ops.segment_sum  # type: ignore[assignment]
+        return jnp.moveaxis(reduce(rows, codes, count), 0, -1).astype(values.dtype)
+
+    def matmul(self, a: Array, b: Array) -> Array:
+        # The default would be TF32 on a GPU.
+        return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+    def sum(self, values: Array) -> Array:
+        size = values.shape[-1]
+        if isinstance(size, int) and 0 < size <= SHORT_AXIS:
+            return functools.reduce(jnp.add, [values[..., i] for i in range(size)])
+        return jnp.sum(values, axis=-1)
+
+    def is_concrete(self, values: Array) -> bool:
+        return not isinstance(values, jax.core.Tracer)
+
+    def immediately(self) -> Any:
+        return jax.ensure_compile_time_eval()

@@ -7,20 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from manyfit._backends import NUMPY, Backend
+from manyfit._backends import NUMPY
 from manyfit._backends.threads import thread_limit
 from manyfit._dask.lazy import LazyResult, boxed
+from manyfit._data import Data, Model, Operand
 from manyfit._extras import require
 from manyfit._inputs.arrays import is_lazy, unmasked
 from manyfit._inputs.problem import Problem, with_a_row
+from manyfit._kernels import for_size
+from manyfit._layouts.merge import merge
+from manyfit._lstsq.fits import partial_sums, solve_partial
+from manyfit._models.partial import fit_partial, last_column_only
+from manyfit._models.robust import fit_dense
 from manyfit._results.base import Labels, Result, with_ndim
-from manyfit._solver.data import Data, Model, Operand
-from manyfit._solver.dense import solve
-from manyfit._solver.merge import Factor, as_rows, merge, quick_factor
-from manyfit._solver.partial import fit_partial, last_column_only
-from manyfit._solver.robust import fit_dense
-from manyfit._solver.solution import Solution, Tally
-from manyfit._status import INVALID, TOO_FEW_ROWS
 from manyfit._tree import Array, leaves, tree_map
 
 
@@ -28,7 +27,7 @@ from manyfit._tree import Array, leaves, tree_map
 class _Job:
     """What each task does with its chunks. It holds no data."""
 
-    kernel: Callable[..., Any]
+    function: Callable[..., Any]
     options: Any
     model: Model
     result: type[Result]
@@ -46,58 +45,36 @@ class _Job:
         data = Data(tuple(map(plain, data.x)), plain(data.y), plain(data.weights))  # type: ignore[arg-type]
         return *with_a_row(NUMPY, data, clusters), *(array[..., 0, 0] for array in per_fit)
 
-    def fit(self, *chunks: Array) -> Array:
+    def _run(self, function: Callable[..., Any], options: Any, data: Any, *more: Any) -> Any:
+        backend = for_size(NUMPY, sum(array.size for array in leaves(data)))
         # Dask's workers already use the cores.
         with thread_limit(1):
-            tree = NUMPY.run(self.kernel, self.options, None, *self._arguments(chunks))
+            return backend.run(function, options, None, data, *more)
+
+    def fit(self, *chunks: Array) -> Array:
+        tree = self._run(self.function, self.options, *self._arguments(chunks))
         return boxed(self.result(tree, self.labels), chunks[0].ndim - 1)
 
-    def factor(self, *chunks: Array) -> Array:
-        # One more axis gives a single fit an index. Merges add up roundings, so they are float64.
-        data = with_ndim(self._arguments(chunks)[0], 0, 1)
-        with thread_limit(1):
-            factor = NUMPY.run(
-                quick_factor, self.model._replace(dtype=np.dtype(np.float64)), None, data
-            )
-        return boxed(factor, chunks[0].ndim - 1)
+    def sum(self, *chunks: Array) -> Array:
+        sums = self._run(partial_sums, self.model, self._arguments(chunks)[0])
+        return boxed(sums, chunks[0].ndim - 1)
 
-    def solve(self, factors: Array, **_: Any) -> Array:
+    def solve(self, parts: Array, **_: Any) -> Array:
         with thread_limit(1):
-            solution = NUMPY.run(_solve_factor, self.model, None, _merged(factors).item())
-            if self.kernel is fit_partial:
+            solution = NUMPY.run(solve_partial, self.model, None, _merged(parts).item())
+            if self.function is fit_partial:
                 solution = last_column_only(NUMPY, solution)
-        tree = tree_map(lambda array: array[0, ...], solution)
-        return boxed(self.result(tree, self.labels), factors.ndim)
+        return boxed(self.result(solution, self.labels), parts.ndim)
 
 
-def _merged(factors: Array, **_: Any) -> Array:
+def _merged(parts: Array, **_: Any) -> Array:
     with np.errstate(all="ignore"):
-        return boxed(functools.reduce(functools.partial(merge, NUMPY), factors.flat), factors.ndim)
-
-
-def _solve_factor(be: Backend, model: Model, factor: Factor) -> Solution:
-    def narrowed(operand: Operand) -> Operand:
-        high = be.cast(operand.values, model.dtype)
-        return Operand(high, be.cast(operand.values - high + operand.low, model.dtype))
-
-    rows, (nobs, log_weights, negative) = as_rows(be, factor), factor.counts
-    assert rows.y is not None
-    rows = rows._replace(x=(narrowed(rows.x[0]),), y=narrowed(rows.y))
-    solution = solve(be, model._replace(omit=False), rows)
-    status = solution.response.status | be.flag(nobs == 0, TOO_FEW_ROWS)
-    if negative is not None:
-        status, log_weights = (
-            status | be.flag(negative > 0, INVALID),
-            be.cast(log_weights, model.dtype),
-        )
-    return Solution(
-        solution.design, solution.response._replace(status=status), Tally(nobs, log_weights)
-    )
+        return boxed(functools.reduce(functools.partial(merge, NUMPY), parts.flat), parts.ndim)
 
 
 def lazy_result(
     problem: Problem,
-    kernel: Callable[..., Any],
+    function: Callable[..., Any],
     options: Any,
     result: type[Result],
     labels: Labels,
@@ -113,11 +90,11 @@ def lazy_result(
             "a Dask array has chunks of unknown size: call compute_chunk_sizes() first"
         )
     job = _Job(
-        kernel, options, problem.model, result, labels, tree_map(lambda _: next(places), tree)
+        function, options, problem.model, result, labels, tree_map(lambda _: next(places), tree)
     )
 
     # Other results need all of a fit's rows at once.
-    mergeable = kernel in (fit_dense, fit_partial) and problem.covariance is None
+    mergeable = function in (fit_dense, fit_partial) and problem.covariance is None
     whole = {-1: -1} if mergeable else {-2: -1, -1: -1}
     axes, arguments = tuple(range(ndim + 1)), []
     for i, array in enumerate(arrays):
@@ -127,7 +104,7 @@ def lazy_result(
     split = len(chunks[ndim]) > 1
     meta = np.empty((0,) * len(axes), object)
     parts = da.blockwise(
-        job.factor if split else job.fit, axes, *arguments,
+        job.sum if split else job.fit, axes, *arguments,
         adjust_chunks=dict.fromkeys(axes, 1), concatenate=True, meta=meta, token="manyfit",
     )  # fmt: skip
     if split:

@@ -2,15 +2,16 @@
 
 from typing import Any
 
+from manyfit import _linalg as la
 from manyfit._backends import Backend, backend_of
+from manyfit._data import Operand
 from manyfit._inputs.arrays import is_lazy, working_dtype
 from manyfit._inputs.shapes import check_broadcast, from_end
 from manyfit._inputs.tables import argument
+from manyfit._lstsq.solution import Solution
 from manyfit._results.base import Labels, Reading, with_ndim
 from manyfit._results.fit import Fit
 from manyfit._results.hypothesis import TestResult
-from manyfit._solver.data import Operand
-from manyfit._solver.solution import Solution
 from manyfit._stats.contrasts import nested_test
 from manyfit._stats.hypothesis import Test
 from manyfit._stats.inference import Statistics
@@ -42,8 +43,8 @@ def compare(small: Fit, big: Fit) -> TestResult:
     return TestResult(Fit(first, big._labels)._read(Reading(_nested), second), Labels(method="F"))
 
 
-def _nested(be: Backend, big: Solution, small: Solution) -> Test:
-    return nested_test(Statistics(be, big), Statistics(be, small))
+def _nested(backend: Backend, big: Solution, small: Solution) -> Test:
+    return nested_test(Statistics(backend, big), Statistics(backend, small))
 
 
 def fdr(pvalues: Any, axis: int | None = None) -> Any:
@@ -64,9 +65,9 @@ def fdr(pvalues: Any, axis: int | None = None) -> Any:
     if is_lazy(pvalues):
         whole = pvalues.rechunk(-1 if axis is None else {axis: -1})
         return whole.map_blocks(fdr, axis, dtype=working_dtype(backend_of(), [pvalues.dtype]))
-    be = backend_of(given.values)
-    adjusted = be.run(
-        _adjusted, (axis, working_dtype(be, [given.values.dtype])), None, given.operand
+    backend = backend_of(given.values)
+    adjusted = backend.run(
+        _adjusted, (axis, working_dtype(backend, [given.values.dtype])), None, given.operand
     )
     if given.library == "pandas" and adjusted.ndim == 2:
         return type(pvalues)(adjusted, index=pvalues.index, columns=pvalues.columns)
@@ -79,14 +80,14 @@ def fdr(pvalues: Any, axis: int | None = None) -> Any:
             else {"name": pvalues.name}
         )
         return type(pvalues)(**labels, **{"data" if adjusted.ndim == 2 else "values": adjusted})
-    return be.export(adjusted)
+    return la.export(adjusted)
 
 
-def _adjusted(be: Backend, options: tuple[int | None, DType], pvalues: Operand) -> Array:
-    xp, (axis, dtype) = be.xp, options
-    values = be.cast(pvalues.values, dtype)
+def _adjusted(backend: Backend, options: tuple[int | None, DType], pvalues: Operand) -> Array:
+    xp, (axis, dtype) = backend.xp, options
+    values = la.cast(pvalues.values, dtype)
     if pvalues.missing is not None:
-        values = nan_where(be, pvalues.missing, values)
+        values = nan_where(backend, pvalues.missing, values)
     if axis is None:
-        return xp.reshape(benjamini_hochberg(be, xp.reshape(values, (-1,))), values.shape)
-    return xp.moveaxis(benjamini_hochberg(be, xp.moveaxis(values, axis, -1)), -1, axis)
+        return xp.reshape(benjamini_hochberg(backend, xp.reshape(values, (-1,))), values.shape)
+    return xp.moveaxis(benjamini_hochberg(backend, xp.moveaxis(values, axis, -1)), -1, axis)

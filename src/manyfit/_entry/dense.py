@@ -9,10 +9,10 @@ from manyfit._entry.execute import execute, labels_of
 from manyfit._inputs.options import CovType
 from manyfit._inputs.problem import prepare
 from manyfit._inputs.tables import argument
+from manyfit._models.partial import fit_partial
+from manyfit._models.robust import fit_dense
 from manyfit._results.diagnostics import Diagnostics
 from manyfit._results.fit import Correlation, Fit, LineFit
-from manyfit._solver.partial import fit_partial
-from manyfit._solver.robust import fit_dense
 from manyfit._stats import influence
 
 
@@ -80,10 +80,10 @@ def line(
     if problem.columns is not None and problem.data.x[-1].values.ndim > 1:
         # This table's columns are separate fits.
         problem = problem._replace(columns=None)
-    kernel, labels = fit_dense, labels_of(problem, ("x",))
+    function, labels = fit_dense, labels_of(problem, ("x",))
     if covariates is not None:
-        kernel, labels = fit_partial, labels._replace(names=labels.names[-1:])
-    return execute(problem, kernel, (problem.model, problem.covariance), LineFit, labels)
+        function, labels = fit_partial, labels._replace(names=labels.names[-1:])
+    return execute(problem, function, (problem.model, problem.covariance), LineFit, labels)
 
 
 def pearson(
@@ -110,8 +110,8 @@ def pearson(
         # Centring each series first leaves less to compute and to keep for each pair.
         covariates = np.empty((problem.n, 0), np.int8)
         problem = prepare([argument("covariates", covariates)], series, y, **options)
-    kernel = fit_dense if covariates is None else fit_partial
-    return execute(problem, kernel, (problem.model, None), Correlation, labels_of(problem))
+    function = fit_dense if covariates is None else fit_partial
+    return execute(problem, function, (problem.model, None), Correlation, labels_of(problem))
 
 
 def _is_all_pairs(batches: list[tuple[int, ...]]) -> bool:
@@ -135,5 +135,5 @@ def diagnose(
         weights=weights, intercept=intercept, nan_policy=nan_policy, cov_type=cov_type, axis=axis,
     )  # fmt: skip
     labels = labels_of(problem)._replace(axis=problem.model.axis)
-    kernel = influence.diagnose if problem.n else influence.diagnose_no_rows
-    return execute(problem, kernel, (problem.model, problem.covariance), Diagnostics, labels)
+    function = influence.diagnose if problem.n else influence.diagnose_no_rows
+    return execute(problem, function, (problem.model, problem.covariance), Diagnostics, labels)

@@ -29,7 +29,7 @@ def labels_of(problem: Problem, default: tuple[str, ...] | None = None) -> Label
 
 def execute(
     problem: Problem,
-    kernel: Callable[..., Any],
+    function: Callable[..., Any],
     options: Any,
     result: type[Result],
     labels: Labels,
@@ -38,5 +38,5 @@ def execute(
 ) -> Any:
     """`time_axis` is where the result has a batch axis for the rows, if it has one."""
     if problem.lazy:
-        return lazy_result(problem, kernel, options, result, labels, per_fit, time_axis)
-    return result(problem.run(kernel, options, *per_fit), labels)
+        return lazy_result(problem, function, options, result, labels, per_fit, time_axis)
+    return result(problem.run(function, options, *per_fit), labels)

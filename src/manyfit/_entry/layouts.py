@@ -5,17 +5,17 @@ from typing import Any
 import numpy as np
 
 from manyfit._backends import Backend
+from manyfit._data import Data, has_gaps
 from manyfit._entry.execute import execute, labels_of
 from manyfit._inputs.arrays import is_lazy
 from manyfit._inputs.options import CovType, code_range, codes_argument, whole_number
 from manyfit._inputs.problem import codes_on, prepare
 from manyfit._inputs.tables import argument, check_indexes
+from manyfit._layouts.groups import Grouping
+from manyfit._lstsq.fits import Windowing, solve_windows
+from manyfit._lstsq.solution import Solution
+from manyfit._models.robust import fit_groups
 from manyfit._results.fit import Fit
-from manyfit._solver.data import Data, has_gaps
-from manyfit._solver.groups import Grouping
-from manyfit._solver.robust import fit_groups
-from manyfit._solver.solution import Solution
-from manyfit._solver.windows import Windowing, solve_windows
 from manyfit._tree import tree_map
 
 # Inferred groups may outnumber the rows by this many. More suggests identifiers, not codes.
@@ -62,7 +62,7 @@ def grouped(
     check_indexes([design, response, codes])
 
     count, tidy = None if num_groups is None else whole_number("num_groups", num_groups, 0), False
-    if count is None or problem.be.on_host:
+    if count is None or problem.backend.on_host:
         least, greatest = code_range("groups", codes.values)
         if count is None and greatest > problem.n + MOST_EMPTY_GROUPS:
             raise ValueError(
@@ -70,9 +70,9 @@ def grouped(
                 "0, as np.unique(groups, return_inverse=True)[1] does, or pass num_groups"
             )
         count = max(greatest + 1, 0) if count is None else count
-        tidy = problem.be.on_host and 0 <= least <= greatest < count
+        tidy = problem.backend.on_host and 0 <= least <= greatest < count
     grouping = Grouping(problem.model, max(count, 1), tidy)
-    codes = codes_on(problem.be, codes.values if problem.n else np.full(1, -1), count)
+    codes = codes_on(problem.backend, codes.values if problem.n else np.full(1, -1), count)
     fit = execute(
         problem, fit_groups, (grouping, problem.covariance), Fit, labels_of(problem), codes
     )
@@ -118,16 +118,18 @@ def rolling(
         first = window - 1
         min_obs = min(model.k + 1, window) if has_gaps(model, problem.data) else window
     length = max(n if window is None else min(window, n), 1)
-    windowing = Windowing(model, length, min(min_obs, n + 1), min(first, n))
+    windowing = Windowing(
+        model._replace(min_obs=min(max(min_obs, 1), n + 1)), length, min(first, n)
+    )
     options = (windowing, n)
     return execute(problem, _rolling, options, Fit, labels_of(problem), time_axis=model.axis)
 
 
-def _rolling(be: Backend, options: tuple[Windowing, int], data: Data, _: None) -> Solution:
+def _rolling(backend: Backend, options: tuple[Windowing, int], data: Data, _: None) -> Solution:
     windowing, n = options
-    ndim, solution = data.ndim, solve_windows(be, windowing, data)
+    ndim, solution = data.ndim, solve_windows(backend, windowing, data)
     if n == 0:
         solution = tree_map(lambda array: array[(*[slice(None)] * ndim, slice(0), ...)], solution)
     return tree_map(
-        lambda array: be.xp.moveaxis(array, ndim, ndim + 1 + windowing.model.axis), solution
+        lambda array: backend.xp.moveaxis(array, ndim, ndim + 1 + windowing.model.axis), solution
     )

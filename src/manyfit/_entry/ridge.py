@@ -4,17 +4,18 @@ from typing import Any
 
 import numpy as np
 
+from manyfit import _linalg as la
 from manyfit._backends import Backend
+from manyfit._data import Data, Model
 from manyfit._entry.execute import execute, labels_of
 from manyfit._inputs.arrays import is_lazy, on_backend
 from manyfit._inputs.problem import prepare
 from manyfit._inputs.shapes import check_broadcast
 from manyfit._inputs.tables import argument
+from manyfit._models.ridge import RidgeSolution, solve_ridge
+from manyfit._models.wide_ridge import solve_wide_ridge
 from manyfit._results.base import with_ndim
 from manyfit._results.ridge_fit import RidgeFit
-from manyfit._solver.data import Data, Model
-from manyfit._solver.ridge import RidgeSolution, solve_ridge
-from manyfit._solver.wide_ridge import solve_wide_ridge
 from manyfit._tree import Array
 
 
@@ -54,13 +55,13 @@ def ridge(
         layout=problem.layout._replace(ndim=max(map(len, [penalty.shape, *batches])))
     )
     wide = len(model.exact) > problem.n and not unpenalised
-    alpha = on_backend(problem.be, penalty.operand, model.dtype).values
+    alpha = on_backend(problem.backend, penalty.operand, model.dtype).values
     return execute(problem, _ridge, (model, wide), RidgeFit, labels_of(problem), alpha)
 
 
 def _ridge(
-    be: Backend, options: tuple[Model, bool], data: Data, _: None, alpha: Array
+    backend: Backend, options: tuple[Model, bool], data: Data, _: None, alpha: Array
 ) -> RidgeSolution:
     model, wide = options
-    alpha = with_ndim(be.cast(alpha, model.dtype), alpha.ndim, data.ndim)
-    return (solve_wide_ridge if wide else solve_ridge)(be, model, data, alpha)
+    alpha = with_ndim(la.cast(alpha, model.dtype), alpha.ndim, data.ndim)
+    return (solve_wide_ridge if wide else solve_ridge)(backend, model, data, alpha)

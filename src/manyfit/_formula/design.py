@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from manyfit._data import Operand
 from manyfit._extras import require
 from manyfit._inputs.arrays import Argument, table_library
 from manyfit._inputs.tables import as_frame, column, is_number, numbers, side_by_side
-from manyfit._solver.data import Operand
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from manyfit._data import Operand
 from manyfit._entry.layouts import rolling
 from manyfit._inputs.arrays import Argument
 from manyfit._inputs.tables import column, numbers
 from manyfit._results.fit import Fit
-from manyfit._solver.data import Operand
 from manyfit._tree import Array, tree_map
 
 # Periods may outnumber the rows by this factor, or reach this many.

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import array_api_compat as compat
 import numpy as np
 
-from manyfit._backends import NUMPY, Backend, is_foreign
-from manyfit._solver.data import Operand
+from manyfit import _linalg as la
+from manyfit._backends import Backend, is_foreign
+from manyfit._data import Operand
 from manyfit._tree import Array, DType, Shape, tree_map
 
 TABLE_LIBRARIES = ("pandas", "polars", "pyarrow")
@@ -109,20 +110,20 @@ def _float_bits(dtype: DType) -> int:
     return 8 * dtype.itemsize if hasattr(dtype, "itemsize") else 64 if "64" in str(dtype) else 32
 
 
-def working_dtype(be: Backend, dtypes: Iterable[DType]) -> DType:
+def working_dtype(backend: Backend, dtypes: Iterable[DType]) -> DType:
     bits = max(map(_float_bits, dtypes))
-    return be.float32 if 0 < bits <= 32 else be.default_float
+    return backend.float32 if 0 < bits <= 32 else backend.default_float
 
 
-def on_backend(be: Backend, operand: Operand, dtype: DType) -> Operand:
+def on_backend(backend: Backend, operand: Operand, dtype: DType) -> Operand:
     """Move NumPy values to the back end, in two parts if its types are too narrow for them."""
     values = operand.values
-    if be.on_host or not isinstance(values, np.ndarray):
+    if backend.on_host or not isinstance(values, np.ndarray):
         return operand
-    host_dtype = np.float32 if dtype == be.float32 else np.float64
-    if operand.low is not None or (values.itemsize > 4 and dtype == be.float32):
+    host_dtype = np.float32 if dtype == backend.float32 else np.float64
+    if operand.low is not None or (values.itemsize > 4 and dtype == backend.float32):
         with np.errstate(all="ignore"):
-            high, low = operand.parts(NUMPY, np.dtype(np.float64))
+            high, low = operand.parts(np, np.dtype(np.float64))
             rounded = high.astype(host_dtype)
             rest = high - rounded if low is None else high - rounded + low
         operand = Operand(
@@ -130,4 +131,6 @@ def on_backend(be: Backend, operand: Operand, dtype: DType) -> Operand:
         )
     elif _kind(values.dtype) == "f":
         operand = operand._replace(values=values.astype(host_dtype, copy=False))
-    return tree_map(lambda a: be.asarray(a.astype(a.dtype.newbyteorder("="), copy=False)), operand)
+    return tree_map(
+        lambda a: la.asarray(backend, a.astype(a.dtype.newbyteorder("="), copy=False)), operand
+    )

@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from manyfit._backends import backend_of
+from manyfit._data import Operand
 from manyfit._inputs.arrays import Argument, is_integer, is_lazy
 from manyfit._inputs.tables import argument
-from manyfit._solver.data import Operand
 from manyfit._tree import Array
 
 
@@ -113,10 +113,10 @@ def code_range(name: str, codes: Array) -> tuple[int, int]:
     """The least and the greatest code. This waits for the device."""
     if is_lazy(codes):
         raise TypeError(f"{name} is a Dask array: pass num_groups, or compute it first")
-    be = backend_of(codes)
-    if not be.is_concrete(codes):
+    backend = backend_of(codes)
+    if not backend.is_concrete(codes):
         raise ValueError(f"{name} is traced, so its range is unknown: pass num_groups")
     if 0 in codes.shape:
         return 0, -1
-    with be.immediately():
-        return int(be.xp.min(codes)), int(be.xp.max(codes))
+    with backend.immediately():
+        return int(backend.xp.min(codes)), int(backend.xp.max(codes))

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from manyfit import _linalg as la
 from manyfit._backends import Backend, backend_of
+from manyfit._data import Data, Model, Operand
 from manyfit._inputs.arrays import Argument, is_lazy, on_backend, working_dtype
 from manyfit._inputs.options import (
     HAC,
@@ -20,8 +22,8 @@ from manyfit._inputs.options import (
 )
 from manyfit._inputs.shapes import Place, as_axis, locate
 from manyfit._inputs.tables import argument, check_indexes
-from manyfit._solver.data import Data, Model, Operand
-from manyfit._solver.robust import Covariance
+from manyfit._kernels import for_size
+from manyfit._models.robust import Covariance
 from manyfit._tree import Array, Shape, Tree, tree_map
 
 # A fit takes some ten k x k matrices, and k³ steps.
@@ -34,18 +36,20 @@ class Layout(NamedTuple):
     places: tuple[Place, ...]
     ndim: int
 
-    def arrange(self, be: Backend, data: Data, clusters: Array | None) -> tuple[Data, Array | None]:
+    def arrange(
+        self, backend: Backend, data: Data, clusters: Array | None
+    ) -> tuple[Data, Array | None]:
         operands = [
-            Operand(*[a if a is None else place.arrange(be, a, self.ndim) for a in operand])
+            Operand(*[a if a is None else place.arrange(backend, a, self.ndim) for a in operand])
             for operand, place in zip(data.operands, self.places, strict=False)
         ]
         if clusters is not None:
-            clusters = self.places[-1].arrange(be, clusters, self.ndim)
+            clusters = self.places[-1].arrange(backend, clusters, self.ndim)
         return Data(tuple(operands[: len(data.x)]), *operands[len(data.x) :]), clusters
 
 
 class Problem(NamedTuple):
-    be: Backend
+    backend: Backend
     #: As the user laid them out, so that a compiled call can rearrange them without a copy.
     data: Data
     clusters: Array | None
@@ -66,33 +70,35 @@ class Problem(NamedTuple):
             place.batch(shape) for place, shape in zip(self.layout.places, shapes, strict=False)
         ]
 
-    def run(self, kernel: Callable[..., Tree], options: Any, *more: Any) -> Tree:
-        """`kernel(be, options, data, clusters, *more)`, with all arrays arranged."""
-        plan = (kernel, options, self.layout)
-        return self.be.run(_arranged, plan, None, self.data, self.clusters, *more)
+    def run(self, function: Callable[..., Tree], options: Any, *more: Any) -> Tree:
+        """`function(be, options, data, clusters, *more)`, with all arrays arranged."""
+        plan = (function, options, self.layout)
+        return self.backend.run(_arranged, plan, None, self.data, self.clusters, *more)
 
 
-def with_a_row(be: Backend, data: Data, clusters: Array | None) -> tuple[Data, Array | None]:
+def with_a_row(backend: Backend, data: Data, clusters: Array | None) -> tuple[Data, Array | None]:
     """No rows at all become one row that is removed."""
     if data.n != 0:
         return data, clusters
-    data, clusters = tree_map(lambda array: be.pad(array, 1, -2), (data, clusters))
-    weights = data.weights or Operand(be.xp.zeros_like(data.operands[-1].values))
+    data, clusters = tree_map(lambda array: la.pad(array, 1, -2), (data, clusters))
+    weights = data.weights or Operand(backend.xp.zeros_like(data.operands[-1].values))
     return data._replace(weights=weights), clusters
 
 
 def _arranged(
-    be: Backend, plan: tuple[Any, Any, Layout], data: Data, clusters: Any, *more: Any
+    backend: Backend, plan: tuple[Any, Any, Layout], data: Data, clusters: Any, *more: Any
 ) -> Any:
-    kernel, options, layout = plan
-    return kernel(be, options, *with_a_row(be, *layout.arrange(be, data, clusters)), *more)
+    function, options, layout = plan
+    return function(
+        backend, options, *with_a_row(backend, *layout.arrange(backend, data, clusters)), *more
+    )
 
 
-def codes_on(be: Backend, codes: Array, count: int) -> Array:
+def codes_on(backend: Backend, codes: Array, count: int) -> Array:
     """Host codes on the back end, whose integers may be too narrow for one far out of range."""
-    if be.on_host or not isinstance(codes, np.ndarray):
+    if backend.on_host or not isinstance(codes, np.ndarray):
         return codes
-    return be.asarray(np.clip(codes, -1, count), be.default_int)
+    return la.asarray(backend, np.clip(codes, -1, count), backend.default_int)
 
 
 def _clusters(cov_type: Cluster) -> tuple[Argument, int]:
@@ -111,6 +117,10 @@ def _clusters(cov_type: Cluster) -> tuple[Argument, int]:
             len(labels),
         )
     return codes, max(count, 1)
+
+
+def _elements(arrays: Sequence[Array]) -> int:
+    return sum([array.size for array in arrays if type(array) is np.ndarray])
 
 
 def prepare(
@@ -153,15 +163,15 @@ def prepare(
     if libraries:
         check_indexes(everything)
     eager = [array for array in arrays if not is_lazy(array)]
-    be, lazy = backend_of(*eager, *others), len(eager) < len(arrays)
-    if lazy and not be.on_host:
+    backend, lazy = backend_of(*eager, *others), len(eager) < len(arrays)
+    if lazy and not backend.on_host:
         raise TypeError("Dask arrays can be mixed only with NumPy arrays")
-    dtype = working_dtype(be, [array.dtype for array in arrays[: len(numeric)]])
-    operands = [on_backend(be, item.operand, dtype) for item in numeric]
+    dtype = working_dtype(backend, [array.dtype for array in arrays[: len(numeric)]])
+    operands = [on_backend(backend, item.operand, dtype) for item in numeric]
 
     exact: tuple[bool, ...] = ()
     for operand, width in zip(operands, widths, strict=False):
-        exact += (operand.is_exact(be, dtype),) * width
+        exact += (operand.is_exact(backend.xp, dtype),) * width
     if not exact and not intercept:
         raise ValueError("X has no columns and intercept is False, so there is nothing to fit")
     if len(exact) > MOST_COLUMNS and not (either_side and n <= MOST_COLUMNS):
@@ -170,9 +180,9 @@ def prepare(
             "are in its rows, transpose it. For more columns than rows, use ridge with alpha > 0"
         )
     return Problem(
-        be,
+        backend if lazy else for_size(backend, _elements(arrays)),
         Data(tuple(operands[:first]), *operands[first:]),
-        None if codes is None else codes_on(be, codes.values, count),
+        None if codes is None else codes_on(backend, codes.values, count),
         Layout(places, ndim),
         Model(intercept, omit, dtype, exact, axis),
         covariance,

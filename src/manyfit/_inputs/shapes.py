@@ -28,13 +28,13 @@ class Place(NamedTuple):
             return shape[:-2]
         return shape[: self.axis] + shape[len(shape) + self.axis + 1 :]
 
-    def arrange(self, be: Backend, array: Array, ndim: int) -> Array:
+    def arrange(self, backend: Backend, array: Array, ndim: int) -> Array:
         """`array` as (..., n, c), with `ndim` batch axes."""
         if self.has_columns:
             absent = ndim + 2 - array.ndim
             return array[(None,) * absent + (...,)] if absent else array
         array = array[(None,) * (ndim + 1 - array.ndim) + (..., None)]
-        return array if self.axis == -1 else be.xp.moveaxis(array, self.axis - 1, -2)
+        return array if self.axis == -1 else backend.xp.moveaxis(array, self.axis - 1, -2)
 
 
 def as_axis(axis: int) -> int:

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from manyfit._backends import NUMPY
+from manyfit._data import Operand
 from manyfit._extras import require
 from manyfit._inputs.arrays import Argument, array_argument, table_library, working_dtype
-from manyfit._solver.data import Operand
 
 
 def as_frame(table: Any, name: str) -> Any:
@@ -68,7 +68,7 @@ def side_by_side(columns: Sequence[Operand], n: int) -> Operand:
     values, low, missing = [c.values for c in columns], None, None
     if len({array.dtype for array in values}) > 1:
         dtype = working_dtype(NUMPY, (array.dtype for array in values))
-        parts = [c.parts(NUMPY, dtype) for c in columns]
+        parts = [c.parts(np, dtype) for c in columns]
         values = [high for high, _ in parts]
         if any(rest is not None and rest.any() for _, rest in parts):
             low = np.stack([np.zeros(n, dtype) if rest is None else rest for _, rest in parts]).T

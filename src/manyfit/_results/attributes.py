@@ -4,23 +4,24 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from manyfit import _linalg as la
 from manyfit._backends import Backend
+from manyfit._lstsq.solution import Solution
 from manyfit._results.base import Reading
-from manyfit._solver.solution import Solution
 from manyfit._stats.inference import Statistics
 from manyfit._tree import Array
 
 
-def statistic(be: Backend, solution: Solution, *rest: Any) -> Array:
+def statistic(backend: Backend, solution: Solution, *rest: Any) -> Array:
     """`rest` is the statistic's arguments, its name, and whether it is the last column's."""
     *arguments, name, last = rest
-    values = getattr(Statistics(be, solution, last), name)(*arguments)
+    values = getattr(Statistics(backend, solution, last), name)(*arguments)
     return values[..., 0] if last else values
 
 
-def with_statistics(be: Backend, solution: Solution, *rest: Any) -> Any:
+def with_statistics(backend: Backend, solution: Solution, *rest: Any) -> Any:
     """`rest` is a function's further arguments, and then the function."""
-    return rest[-1](Statistics(be, solution), *rest[:-1])
+    return rest[-1](Statistics(backend, solution), *rest[:-1])
 
 
 @functools.lru_cache(maxsize=1024)
@@ -50,10 +51,12 @@ def attribute(name: str, doc: str, *, last: bool = False, whole: bool = False) -
     return made
 
 
-def _statistics(be: Backend, solution: Solution, *wanted: tuple[str, bool]) -> tuple[Array, ...]:
-    shared = Statistics(be, solution)
+def _statistics(
+    backend: Backend, solution: Solution, *wanted: tuple[str, bool]
+) -> tuple[Array, ...]:
+    shared = Statistics(backend, solution)
     found = ((getattr(shared, name)(), last) for name, last in wanted)
-    return tuple(be.copy(values[..., -1]) if last else values for values, last in found)
+    return tuple(la.copy(values[..., -1]) if last else values for values, last in found)
 
 
 def read_together(fit: Any, names: Sequence[str]) -> dict[str, Array]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from manyfit import _linalg as la
 from manyfit._backends import Backend, backend_of, pytrees
 from manyfit._tree import Array, Shape, Tree, batch_shape, leaves, tree_map
 
@@ -70,7 +71,7 @@ class Result:
         raise NotImplementedError
 
     @property
-    def _be(self) -> Backend:
+    def _backend(self) -> Backend:
         return backend_of(self._anchor)
 
     @property
@@ -81,15 +82,15 @@ class Result:
     def _read(self, reading: "Reading", *arguments: Any) -> Any:
         """Compute something from this result and arrays that have the same batch axes."""
         anchor = self._anchor
-        be, ndim = (
+        backend, ndim = (
             backend_of(anchor, *leaves(arguments)) if arguments else backend_of(anchor),
             anchor.ndim,
         )
-        return tree_map(be.export, be.run(read, (reading, ndim), ndim, self._tree, *arguments))
+        return tree_map(la.export, backend.run(read, (reading, ndim), ndim, self._tree, *arguments))
 
     def broadcast(self) -> Self:
         """The same results with nothing shared, so that `vmap` can map over any batch axis."""
-        return type(self)(self._be.run(_unshared, self.shape, None, self._tree), self._labels)
+        return type(self)(self._backend.run(_unshared, self.shape, None, self._tree), self._labels)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -103,17 +104,17 @@ class Result:
         return (self[i] for i in range(len(self)))
 
     def __getitem__(self, index: Any) -> Self:
-        be, shape = self._be, self.shape
-        parts = _normalised(be, index, shape)
+        backend, shape = self._backend, self.shape
+        parts = _normalised(backend, index, shape)
         # Slices are compiled in, and positions are arguments.
         cuts = tuple(
             (p.start, p.stop, p.step) if isinstance(p, slice) else p is not None for p in parts
         )
         places = tuple(p for p, cut in zip(parts, cuts, strict=True) if cut is True)
-        tree = be.run(_indexed, (cuts, shape), None, self._tree, places)
+        tree = backend.run(_indexed, (cuts, shape), None, self._tree, places)
         labels = self._labels._replace(axis=-1)
         if labels.keys is not None:
-            rows = np.arange(shape[0])[tuple(_on_host(be, part) for part in parts)]
+            rows = np.arange(shape[0])[tuple(_on_host(backend, part) for part in parts)]
             keys = Keys(labels.keys.frame[np.atleast_1d(rows)], labels.keys.single)
             labels = labels._replace(keys=keys if rows.ndim <= 1 else None)
         return type(self)(tree, labels)
@@ -127,17 +128,17 @@ class Reading(NamedTuple):
     size: float = 8
 
 
-def read(be: Backend, plan: tuple[Reading, int], *trees: Any) -> Any:
+def read(backend: Backend, plan: tuple[Reading, int], *trees: Any) -> Any:
     (function, options, size), ndim = plan
     if not ndim:
-        return function(be, *trees, *options)
+        return function(backend, *trees, *options)
 
     def of_block(*trees: Any) -> Any:
         batch = batch_shape(trees, ndim)
-        values = function(be, *trees, *options)
-        return tree_map(lambda array: be.broadcast(array, (*batch, *array.shape[ndim:])), values)
+        values = function(backend, *trees, *options)
+        return tree_map(lambda array: la.broadcast(array, (*batch, *array.shape[ndim:])), values)
 
-    return be.map_statistic(of_block, trees, ndim, size)
+    return la.map_statistic(backend, of_block, trees, ndim, size)
 
 
 def with_ndim(tree: Tree, have: int, want: int) -> Tree:
@@ -145,11 +146,13 @@ def with_ndim(tree: Tree, have: int, want: int) -> Tree:
     return tree if have == want else tree_map(lambda a: a[(*[None] * (want - have), ...)], tree)
 
 
-def _unshared(be: Backend, shape: Shape, tree: Tree) -> Tree:
-    return tree_map(lambda array: be.broadcast(array, (*shape, *array.shape[len(shape) :])), tree)
+def _unshared(backend: Backend, shape: Shape, tree: Tree) -> Tree:
+    return tree_map(lambda array: la.broadcast(array, (*shape, *array.shape[len(shape) :])), tree)
 
 
-def _indexed(be: Backend, plan: tuple[tuple[Any, ...], Shape], tree: Tree, places: Any) -> Tree:
+def _indexed(
+    backend: Backend, plan: tuple[tuple[Any, ...], Shape], tree: Tree, places: Any
+) -> Tree:
     (cuts, shape), given = plan, iter(places)
     parts = [next(given) if cut is True else slice(*cut) if cut else None for cut in cuts]
 
@@ -159,16 +162,16 @@ def _indexed(be: Backend, plan: tuple[tuple[Any, ...], Shape], tree: Tree, place
     def pick(array: Array) -> Array:
         sizes = iter(zip(array.shape, shape, strict=False))
         key = [p if p is None or operator.eq(*next(sizes)) else on_shared(p) for p in parts]
-        return be.index(array, tuple(key))
+        return backend.index(array, tuple(key))
 
     return tree_map(pick, tree)
 
 
-def _on_host(be: Backend, part: Any) -> Any:
-    return part if part is None or isinstance(part, int | slice) else be.to_host(part)
+def _on_host(backend: Backend, part: Any) -> Any:
+    return part if part is None or isinstance(part, int | slice) else backend.to_host(part)
 
 
-def _normalised(be: Backend, index: Any, shape: Shape) -> list[Any]:
+def _normalised(backend: Backend, index: Any, shape: Shape) -> list[Any]:
     """`index` as None, slices, integers and integer arrays, with one of the latter per axis."""
     parts: list[Any] = []
     for part in index if isinstance(index, tuple) else (index,):
@@ -179,10 +182,10 @@ def _normalised(be: Backend, index: Any, shape: Shape) -> list[Any]:
         elif isinstance(part, str):
             raise TypeError(f"results are indexed by position, not by name ({part!r})")
         else:
-            parts.append(be.asarray(part if np.shape(part) != (0,) else np.zeros(0, int)))
+            parts.append(la.asarray(backend, part if np.shape(part) != (0,) else np.zeros(0, int)))
 
     def is_mask(part: Any) -> bool:
-        return hasattr(part, "dtype") and part.dtype == be.xp.bool
+        return hasattr(part, "dtype") and part.dtype == backend.xp.bool
 
     used = sum(
         part.ndim if is_mask(part) else part is not None and part is not ... for part in parts
@@ -197,12 +200,12 @@ def _normalised(be: Backend, index: Any, shape: Shape) -> list[Any]:
         if is_mask(part):
             if tuple(part.shape) != shape[axis : axis + part.ndim] or not part.ndim:
                 raise IndexError(f"a mask of shape {part.shape} does not match the batch {shape}")
-            result += be.xp.nonzero(part)
+            result += backend.xp.nonzero(part)
             axis += part.ndim
             continue
         # JAX would clamp an index that is out of range, and CuPy would wrap it.
-        if part is not None and not isinstance(part, slice) and be.is_concrete(part):
-            places = np.asarray(_on_host(be, part))
+        if part is not None and not isinstance(part, slice) and backend.is_concrete(part):
+            places = np.asarray(_on_host(backend, part))
             if places.size and not -shape[axis] <= places.min() <= places.max() < shape[axis]:
                 raise IndexError(f"index {part} is out of range for a batch of shape {shape}")
         result.append(part)

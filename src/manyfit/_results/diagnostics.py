@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from manyfit import _linalg as la
 from manyfit._backends import Backend
 from manyfit._results.base import Labels, Reading, Result
 from manyfit._results.fit import Fit
@@ -13,17 +14,17 @@ from manyfit._tree import Array
 PER_ROW = ("fitted", "residuals", "leverage", "rstandard", "rstudent", "cooks", "dffits")
 
 
-def _measure(be: Backend, diagnosis: Diagnosis, name: str) -> Array:
+def _measure(backend: Backend, diagnosis: Diagnosis, name: str) -> Array:
     if name in diagnosis.influence._fields:
-        return be.copy(getattr(diagnosis.influence, name))
-    return deletion_measure(be, name, diagnosis)
+        return la.copy(getattr(diagnosis.influence, name))
+    return deletion_measure(backend, name, diagnosis)
 
 
 def _per_row(name: str, doc: str) -> Any:
     def get(self: "Diagnostics") -> Array:
         values = self._read(Reading(_measure, (name,), 3 * self._tree.influence.fitted.shape[-1]))
         axis = self._labels.axis
-        return values if axis == -1 else self._be.xp.moveaxis(values, -1, axis)
+        return values if axis == -1 else self._backend.xp.moveaxis(values, -1, axis)
 
     return property(get, doc=doc)
 

@@ -4,17 +4,18 @@ from typing import Any, Literal
 
 import numpy as np
 
+from manyfit import _linalg as la
 from manyfit._backends import backend_of
 from manyfit._inputs.arrays import Argument, on_backend
 from manyfit._inputs.options import tail_of
 from manyfit._inputs.shapes import Place, check_broadcast
 from manyfit._inputs.tables import argument
+from manyfit._lstsq.solution import Solution
 from manyfit._results import frames, text
 from manyfit._results.attributes import attribute, read_together, reading_of, with_statistics
 from manyfit._results.base import Labels, Reading, Result, with_ndim
 from manyfit._results.hypothesis import TestResult
 from manyfit._results.newdata import new_design, new_series, on_new_rows
-from manyfit._solver.solution import Solution
 from manyfit._stats import contrasts, prediction
 from manyfit._tree import Array, DType
 
@@ -105,7 +106,7 @@ class Fit(Result):
         ).to_native()
 
     def _interval(self, name: str, level: float) -> Array:
-        tail = with_ndim(self._be.asarray(tail_of(level), self._dtype), 0, len(self.shape))
+        tail = with_ndim(la.asarray(self._backend, tail_of(level), self._dtype), 0, len(self.shape))
         return self._read(reading_of(name, False, self._k), tail)
 
     def conf_int(self, level: float = 0.95) -> Array:
@@ -144,7 +145,7 @@ class Fit(Result):
         noise = None
         if kind == "prediction":
             self._require_classic("a prediction interval")
-            if weights is None and self._tree.tally.log_weights is not None:
+            if weights is None and self._tree.counts.log_weights is not None:
                 raise ValueError(
                     "a prediction interval from a weighted fit needs weights for the new rows"
                 )
@@ -182,9 +183,9 @@ class Fit(Result):
         if len(target.shape) > len(full):
             raise ValueError(f"value {target.shape} has more axes than the tests {full}")
         check_broadcast([f"value {target.shape}", "the tests"], [target.shape, full])
-        be, ndim = backend_of(self._anchor, matrix.values, target.values), len(self.shape)
+        backend, ndim = backend_of(self._anchor, matrix.values, target.values), len(self.shape)
         L, value = (
-            be.asarray(on_backend(be, a.operand, self._dtype).values, self._dtype)
+            la.asarray(backend, on_backend(backend, a.operand, self._dtype).values, self._dtype)
             for a in (matrix, target)
         )
         value = value if joint else value[..., None]
@@ -202,8 +203,8 @@ class Fit(Result):
         names = {"params": "slope" if lead else "params"}
         names |= {name: lead + name for name in ("stderr", "tvalue", "pvalue")}
         found = read_together(self, list(names.values()))
-        terms = {name: self._be.to_host(found[source]) for name, source in names.items()}
-        interval = self._be.to_host(self._interval("conf_int", 0.95))
+        terms = {name: self._backend.to_host(found[source]) for name, source in names.items()}
+        interval = self._backend.to_host(self._interval("conf_int", 0.95))
         terms |= {"conf_low": interval[..., 0], "conf_high": interval[..., 1]}
         return {name: values.reshape(*self.shape, self._k) for name, values in terms.items()}
 

@@ -23,14 +23,14 @@ def to_frame(fit: Any, kind: str) -> Any:
     fits, columns = np.arange(count), {}
     if kind == "model":
         for name, values in read_together(fit, MODEL_COLUMNS).items():
-            columns[name] = fit._be.to_host(values).ravel()
+            columns[name] = fit._backend.to_host(values).ravel()
     else:
         k = len(fit.names)
         fits = np.repeat(fits, k)
         names = nw.new_series("term", list(fit.names), nw.String, backend=backend)
         columns["term"] = names[np.tile(np.arange(k), count)]
         columns |= {name: values.ravel() for name, values in fit._terms().items()}
-        columns["status"] = fit._be.to_host(fit.status).ravel()[fits]
+        columns["status"] = fit._backend.to_host(fit.status).ravel()[fits]
 
     leading: dict[Any, Any] = {}
     if fit._labels.keys is not None:

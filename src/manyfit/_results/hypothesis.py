@@ -2,6 +2,7 @@
 
 import math
 
+from manyfit import _linalg as la
 from manyfit._backends import Backend
 from manyfit._results.base import Reading, Result
 from manyfit._results.text import describe
@@ -10,13 +11,13 @@ from manyfit._stats.inference import exp_of
 from manyfit._tree import Array
 
 
-def _field(be: Backend, test: Test, name: str) -> Array:
-    return be.copy(getattr(test, name))
+def _field(backend: Backend, test: Test, name: str) -> Array:
+    return la.copy(getattr(test, name))
 
 
-def _tail(be: Backend, test: Test, distribution: str, log: bool) -> Array:
-    logs = log_pvalue(be, distribution, test)
-    return logs if log else exp_of(be, logs)
+def _tail(backend: Backend, test: Test, distribution: str, log: bool) -> Array:
+    logs = log_pvalue(backend, distribution, test)
+    return logs if log else exp_of(backend, logs)
 
 
 class TestResult(Result):
@@ -56,7 +57,7 @@ class TestResult(Result):
     def df_den(self) -> Array:
         """The denominator's degrees of freedom, which are infinite for a chi-square test."""
         if self._tree.df_den is None:
-            return self._be.export(self._be.xp.full_like(self._anchor, math.inf))
+            return la.export(self._backend.xp.full_like(self._anchor, math.inf))
         return self._stored("df_den")
 
     @property

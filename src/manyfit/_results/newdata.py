@@ -2,13 +2,14 @@
 
 from typing import Any
 
+from manyfit import _linalg as la
 from manyfit._backends import Backend, backend_of
+from manyfit._data import Data, Operand
 from manyfit._inputs.arrays import Argument, is_lazy, on_backend, table_library, working_dtype
 from manyfit._inputs.shapes import Named, Place, check_broadcast, design_place, from_end
 from manyfit._inputs.tables import argument
+from manyfit._layouts.dense import row_loads
 from manyfit._results.base import Labels, Reading, Result, read, with_ndim
-from manyfit._solver.data import Data, Operand
-from manyfit._solver.rows import row_loads
 from manyfit._tree import Array, DType, batch_shape, tree_map
 
 
@@ -74,37 +75,41 @@ def on_new_rows(
     )
     ndim = max(map(len, batches))
 
-    be = backend_of(result._anchor, tail, *(item.values for item, _ in items))
+    backend = backend_of(result._anchor, tail, *(item.values for item, _ in items))
     tree = result._tree
-    if be is not result._be and result._be is backend_of():
-        tree = tree_map(be.asarray, tree)
-    dtype = working_dtype(be, [dtype])
-    operands = tuple(on_backend(be, item.operand, dtype) for item, _ in items)
-    tail = None if tail is None else be.asarray(tail, dtype)
+    if backend is not result._backend and result._backend is backend_of():
+        tree = tree_map(backend.asarray, tree)
+    dtype = working_dtype(backend, [dtype])
+    operands = tuple(on_backend(backend, item.operand, dtype) for item, _ in items)
+    tail = None if tail is None else la.asarray(backend, tail, dtype)
     plan = (
         reading,
         tuple(where for _, where in items),
         (len(shape), ndim),
         from_end(axis, ndim + 1, "the result") if x.shape else None,
     )
-    return tree_map(be.export, be.run(_arranged, plan, None, tree, operands, tail))
+    return tree_map(la.export, backend.run(_arranged, plan, None, tree, operands, tail))
 
 
-def _in_blocks(be: Backend, reading: Reading, tree: Any, x: tuple[Operand], *more: Any) -> Any:
+def _in_blocks(backend: Backend, reading: Reading, tree: Any, x: tuple[Operand], *more: Any) -> Any:
     """Unlike other statistics, these are large enough to need blocks on every back end."""
     trees, ndim = (tree, x, *more), x[0].values.ndim - 2
     plan, m = (reading._replace(size=0), ndim), x[0].values.shape[-2]
     loads = [(batch_shape(trees, ndim), reading.size * m), *row_loads(Data(x, None), m)]
-    return be.map_blocks(lambda *block: read(be, plan, *block), trees, loads, be.default_float)
+    return backend.map_blocks(
+        lambda *block: read(backend, plan, *block), trees, loads, backend.default_float
+    )
 
 
-def _arranged(be: Backend, plan: Any, tree: Any, operands: Any, tail: Array | None) -> Any:
+def _arranged(backend: Backend, plan: Any, tree: Any, operands: Any, tail: Array | None) -> Any:
     reading, places, (have, ndim), axis = plan
     x, *weights = (
-        tree_map(lambda array, place=place: place.arrange(be, array, ndim), operand)
+        tree_map(lambda array, place=place: place.arrange(backend, array, ndim), operand)
         for operand, place in zip(operands, places, strict=True)
     )
     more = () if tail is None else (with_ndim(tail, 0, ndim), weights[0] if weights else None)
     arguments = (with_ndim(tree, have, ndim), (x,), *more)
-    values: Any = be.run_blocked(_in_blocks, reading, ndim, *arguments)
-    return tree_map(lambda a: a[..., 0] if axis is None else be.xp.moveaxis(a, -1, axis), values)
+    values: Any = backend.run_blocked(_in_blocks, reading, ndim, *arguments)
+    return tree_map(
+        lambda a: a[..., 0] if axis is None else backend.xp.moveaxis(a, -1, axis), values
+    )

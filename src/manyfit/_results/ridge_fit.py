@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from manyfit._models.ridge import RidgeSolution
 from manyfit._results.base import Reading, Result
 from manyfit._results.newdata import new_design, on_new_rows
 from manyfit._results.text import describe
-from manyfit._solver.ridge import RidgeSolution
 from manyfit._stats import ridge
 from manyfit._tree import Array
 

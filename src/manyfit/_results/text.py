@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from array_api_compat import is_array_api_obj
 
 from manyfit._status import Status
 
@@ -56,11 +57,13 @@ def _table(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def _host(result: Any, name: str) -> Any:
-    return result._be.to_host(getattr(result, name))
+    return result._backend.to_host(getattr(result, name))
 
 
 def _has_values(result: Any) -> bool:
-    return result._be.has_values(result._anchor)
+    """Whether the result is neither traced nor a placeholder, and is not read under a trace."""
+    anchor = result._anchor
+    return is_array_api_obj(anchor) and result._backend.is_concrete(anchor + 0)
 
 
 def describe(result: Any, about: str, *shown: str) -> str:
@@ -95,7 +98,7 @@ def summary(fit: Any) -> Summary:
     solution, method = fit._tree, fit._labels.method
     title = (
         "Least squares"
-        if solution.tally.log_weights is None or method == "cluster"
+        if solution.counts.log_weights is None or method == "cluster"
         else "Weighted least squares"
     )
     if method != "classic":

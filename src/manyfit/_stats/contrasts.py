@@ -2,8 +2,8 @@
 
 import math
 
-from manyfit._solver.factor import invert_triangle, triangularise
-from manyfit._solver.precision import precision
+from manyfit import _linalg as la
+from manyfit._linalg.triangular import invert_triangle, triangularise
 from manyfit._stats.hypothesis import Test, wald
 from manyfit._stats.inference import Statistics
 from manyfit._status import CONSTANT_Y
@@ -12,15 +12,15 @@ from manyfit._tree import Array
 
 def _contrast(fit: Statistics, matrix: Array) -> tuple[Array, Array, Array, Array]:
     """L @ params; L in the orthonormal basis, as unit rows and their lengths; L's aliasing."""
-    be, xp, design = fit.be, fit.xp, fit.design
+    backend, xp, design = fit.backend, fit.xp, fit.design
     shifted = matrix
     if design.origin is not None:
-        shifted = matrix - matrix[..., :1] * be.pad(design.origin, 1, -1, before=True)[..., None, :]
-    rows = be.matmul(shifted, design.live_basis(be))
-    length = be.constant(be.norm(rows))
+        shifted = matrix - matrix[..., :1] * la.pad(design.origin, 1, -1, before=True)[..., None, :]
+    rows = la.matmul(shifted, design.live_basis())
+    length = backend.stop_gradient(la.norm(rows))
     length = xp.where(length > 0, length, 1.0)
     touched = xp.any((matrix != 0) & design.aliased[..., None, :], axis=(-2, -1))
-    return be.matvec(matrix, fit.coefficients), rows / length[..., None], length, touched
+    return la.matvec(matrix, fit.coefficients), rows / length[..., None], length, touched
 
 
 def t_test(fit: Statistics, matrix: Array, value: Array) -> Test:
@@ -28,7 +28,7 @@ def t_test(fit: Statistics, matrix: Array, value: Array) -> Test:
     estimate, rows, length, touched = _contrast(fit, matrix)
     stderr = (fit.spread(rows) * length)[..., 0] * fit.response.unit
     return fit.test_result(
-        fit.be.divide((estimate - value)[..., 0], stderr),
+        la.divide((estimate - value)[..., 0], stderr),
         fit.xp.ones_like(fit.df_model),
         touched,
         estimate=fit.unless(estimate[..., 0], fit.flagged(), touched),
@@ -38,15 +38,15 @@ def t_test(fit: Statistics, matrix: Array, value: Array) -> Test:
 
 def f_test(fit: Statistics, matrix: Array, value: Array) -> Test:
     """`matrix` is (..., q, k) and `value` (..., q)."""
-    be, xp, q = fit.be, fit.xp, matrix.shape[-2]
+    backend, xp, q = fit.backend, fit.xp, matrix.shape[-2]
     estimate, rows, length, touched = _contrast(fit, matrix)
     # Equivalent restrictions with orthonormal rows keep the covariance well conditioned.
-    triangle = triangularise(be, be.constant(rows))
-    dependent = ~be.all(be.diagonal(triangle) > precision(xp, fit.dtype).aliasing)
-    triangle = xp.where(dependent[..., None, None], be.eye(q, fit.dtype), triangle)
-    mixing = invert_triangle(be, triangle).mT
-    departure = be.matvec(mixing, (estimate - value) / length / fit.response.unit[..., None])
-    statistic, singular = wald(be, departure, fit.covariance(be.matmul(mixing, rows)))
+    triangle = triangularise(backend, backend.stop_gradient(rows))
+    dependent = ~la.all(la.diagonal(triangle) > la.precision(xp, fit.dtype).aliasing)
+    triangle = xp.where(dependent[..., None, None], la.eye(backend, q, fit.dtype), triangle)
+    mixing = invert_triangle(backend, triangle).mT
+    departure = la.matvec(mixing, (estimate - value) / length / fit.response.unit[..., None])
+    statistic, singular = wald(backend, departure, fit.covariance(la.matmul(mixing, rows)))
     return fit.test_result(
         statistic / q, xp.full_like(fit.df_model, q), touched, dependent, singular
     )
@@ -56,9 +56,9 @@ def nested_test(big: Statistics, small: Statistics) -> Test:
     xp, gained = big.xp, big.rank() - small.rank()
     drop = small.unexplained * (small.response.unit / big.response.unit) ** 2 - big.unexplained
     # A clear rise in RSS means that the models are not nested.
-    rounding = math.sqrt(precision(xp, big.dtype).eps) * (
-        big.unexplained + precision(xp, big.dtype).eps
+    rounding = math.sqrt(la.precision(xp, big.dtype).eps) * (
+        big.unexplained + la.precision(xp, big.dtype).eps
     )
-    statistic = big.be.divide(xp.maximum(drop, 0.0) / big.positive(gained), big.variance)
-    unrelated = (small.solution.tally.nobs != big.solution.tally.nobs) | (drop < -rounding)
+    statistic = la.divide(xp.maximum(drop, 0.0) / big.positive(gained), big.variance)
+    unrelated = (small.solution.counts.nobs != big.solution.counts.nobs) | (drop < -rounding)
     return big.test_result(statistic, gained, gained <= 0, unrelated, small.flagged(CONSTANT_Y))

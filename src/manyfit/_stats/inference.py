@@ -7,10 +7,10 @@ import functools
 import math
 from typing import Any
 
+from manyfit import _linalg as la
 from manyfit._backends import Backend
-from manyfit._solver.factor import invert_triangle
-from manyfit._solver.precision import precision
-from manyfit._solver.solution import Solution
+from manyfit._linalg.triangular import invert_triangle
+from manyfit._lstsq.solution import Solution
 from manyfit._stats.hypothesis import Test, log_pvalue, wald
 from manyfit._stats.student import normal_critical, t_critical, t_log_tail
 from manyfit._status import CONSTANT_Y, FULL_LEVERAGE, PUBLIC, RANK_DEFICIENT, TOO_FEW_ROWS, VOID
@@ -20,8 +20,8 @@ from manyfit._tree import Array
 class Statistics:
     """One reading of a solution. With `last`, per-term statistics are those of the last column."""
 
-    def __init__(self, be: Backend, solution: Solution, last: bool = False) -> None:
-        self.be, self.xp, self.solution = be, be.xp, solution
+    def __init__(self, backend: Backend, solution: Solution, last: bool = False) -> None:
+        self.backend, self.xp, self.solution = backend, backend.xp, solution
         design, response, _, sandwich, _ = solution
         self.response, self.dtype = response, response.unit.dtype
         self.first = int(solution.intercept)
@@ -37,7 +37,7 @@ class Statistics:
 
     def unless(self, values: Array, *gaps: Array) -> Array:
         """`values`, with NaN under any of `gaps`."""
-        present = [gap for gap in gaps if self.be.may_hold(gap)]
+        present = [gap for gap in gaps if self.backend.may_hold(gap)]
         if not present:
             return values
         return self.xp.where(functools.reduce(self.xp.logical_or, present), math.nan, values)
@@ -49,14 +49,14 @@ class Statistics:
         return self.flagged(FULL_LEVERAGE | bits), self._df_inference <= 0
 
     def _per_term(self, values: Array, *gaps: Array) -> Array:
-        present = [gap[..., None] for gap in gaps if self.be.may_hold(gap)]
+        present = [gap[..., None] for gap in gaps if self.backend.may_hold(gap)]
         return self.unless(values, self.design.aliased, *present)
 
     # Counts
 
     @functools.cached_property
     def _rank(self) -> Array:
-        rank, absorbed = self.be.count(~self.solution.design.aliased), self.solution.absorbed
+        rank, absorbed = la.count(~self.solution.design.aliased), self.solution.absorbed
         return rank if absorbed is None else rank + absorbed.rank
 
     @functools.cached_property
@@ -66,7 +66,7 @@ class Statistics:
 
     @functools.cached_property
     def _df_resid(self) -> Array:
-        return self.solution.tally.nobs - self._rank
+        return self.solution.counts.nobs - self._rank
 
     @functools.cached_property
     def _df_inference(self) -> Array:
@@ -77,17 +77,17 @@ class Statistics:
 
     def positive(self, count: Array) -> Array:
         """A count as a float that can be divided by."""
-        return self.be.cast(self.xp.maximum(count, 1), self.dtype)
+        return la.cast(self.xp.maximum(count, 1), self.dtype)
 
     @property
     def _tail_df(self) -> Array:
-        return self.positive(self.be.collapse(self._df_inference))
+        return self.positive(la.collapse(self._df_inference))
 
     def _answered_count(self, count: Array) -> Array:
         return self.xp.where(self.flagged(), 0, count)
 
     def nobs(self) -> Array:
-        return self.be.copy(self.solution.tally.nobs)
+        return la.copy(self.solution.counts.nobs)
 
     def rank(self) -> Array:
         return self._answered_count(self._rank)
@@ -102,15 +102,15 @@ class Statistics:
         return self.design.aliased & ~self.flagged()[..., None]
 
     def status(self) -> Array:
-        be, stored, absorbed = self.be, self.response.status, self.solution.absorbed
-        deficient = ~be.all(~self.solution.design.aliased)
+        stored, absorbed = self.response.status, self.solution.absorbed
+        deficient = ~la.all(~self.solution.design.aliased)
         if absorbed is not None:
             deficient = deficient | absorbed.deficient
-        derived = be.flag(deficient, RANK_DEFICIENT) | be.flag(
+        derived = la.flag(deficient, RANK_DEFICIENT) | la.flag(
             self._df_inference <= 0, TOO_FEW_ROWS
         )
         status = self.xp.where(self.flagged(), stored & VOID, stored & PUBLIC | derived)
-        return be.cast(status, self.xp.int32)
+        return la.cast(status, self.xp.int32)
 
     def ok(self) -> Array:
         return self.status() == 0
@@ -120,12 +120,12 @@ class Statistics:
     @functools.cached_property
     def unexplained(self) -> Array:
         saturated, values = self._df_resid <= 0, self.response.unexplained
-        return self.xp.where(saturated, 0.0, values) if self.be.may_hold(saturated) else values
+        return self.xp.where(saturated, 0.0, values) if self.backend.may_hold(saturated) else values
 
     @functools.cached_property
     def _explained(self) -> Array:
         effects, absorbed = self.response.effects[..., self.first :], self.solution.absorbed
-        own = self.be.dot(effects, effects)
+        own = la.dot(effects, effects)
         return own if absorbed is None else own + (absorbed.explained / self.response.unit) ** 2
 
     @functools.cached_property
@@ -137,7 +137,7 @@ class Statistics:
 
     def _share(self, part: Array, rest: Array) -> Array:
         total = part + rest
-        return part / self.be.only(total > 0, total, 1)
+        return part / la.only(total > 0, total, 1)
 
     def rss(self) -> Array:
         return self._in_units(self.unexplained)
@@ -150,7 +150,7 @@ class Statistics:
         return self._per_term(effects * effects, self.flagged())[..., self.first :]
 
     def rse(self) -> Array:
-        values = self.be.sqrt(self.variance) * self.response.unit
+        values = la.sqrt(self.variance) * self.response.unit
         return self.unless(values, self.flagged(), self._df_resid <= 0)
 
     def r2(self) -> Array:
@@ -164,7 +164,7 @@ class Statistics:
     def _correlation(self) -> tuple[Array, tuple[Array, ...]]:
         xp, effect = self.xp, self.response.effects[..., -1]
         total = effect * effect + self.unexplained
-        r = effect / xp.sqrt(self.be.only(total > 0, total, 1))
+        r = effect / xp.sqrt(la.only(total > 0, total, 1))
         r = xp.where(r > 1, 1.0, xp.where(r < -1, -1.0, r))
         return r, (self.flagged(CONSTANT_Y), self.design.aliased[..., -1], total == 0)
 
@@ -175,7 +175,9 @@ class Statistics:
     def r_conf_int(self, tail: Array) -> Array:
         xp, (r, gaps) = self.xp, self._correlation()
         # Fisher's z, by the addition formula for tanh, which is finite at r = ±1.
-        half = xp.tanh(normal_critical(self.be, tail) / xp.sqrt(self.positive(self._df_resid - 1)))
+        half = xp.tanh(
+            normal_critical(self.backend, tail) / xp.sqrt(self.positive(self._df_resid - 1))
+        )
         half = xp.where(self._df_resid > 1, half, 0.0)
         ends = [
             xp.where(self._df_resid > 1, (r + s * half) / (1 + s * half * r), s)
@@ -185,9 +187,9 @@ class Statistics:
 
     @functools.cached_property
     def _deviance(self) -> Array:
-        be, (nobs, log_weights) = self.be, self.solution.tally
+        nobs, log_weights, _ = self.solution.counts
         n = self.positive(nobs)
-        log_variance = be.log(self.unexplained / n) + 2 * self.xp.log(self.response.unit)
+        log_variance = la.log(self.unexplained / n) + 2 * self.xp.log(self.response.unit)
         finite = self.xp.where(self.unexplained > 0, log_variance, 0.0)
         deviance = n * (finite + 1 + math.log(2 * math.pi))
         deviance = self.xp.where(self.unexplained > 0, deviance, -math.inf)
@@ -200,38 +202,38 @@ class Statistics:
         return self.unless(self._deviance + 2 * self.positive(self._rank + 1), self.flagged())
 
     def bic(self) -> Array:
-        cost = self.xp.log(self.positive(self.solution.tally.nobs)) * self.positive(self._rank + 1)
+        cost = self.xp.log(self.positive(self.solution.counts.nobs)) * self.positive(self._rank + 1)
         return self.unless(self._deviance + cost, self.flagged())
 
     # Coefficients
 
     def params(self) -> Array:
         values = self._per_term(self.coefficients, self.flagged())
-        return self.be.copy(values) if values is self.coefficients else values
+        return la.copy(values) if values is self.coefficients else values
 
     def intercept(self) -> Array:
         if self.first:
-            return self.unless(self.be.copy(self.coefficients[..., 0]), self.flagged())
+            return self.unless(la.copy(self.coefficients[..., 0]), self.flagged())
         return self.unless(self.xp.zeros_like(self.response.unexplained), self.flagged())
 
     def _squared_spread(self, rows: Array) -> Array:
         if self.meat is None:
-            return self.be.dot(rows, rows)
-        return self.xp.maximum(self.be.dot(self.be.matmul(rows, self.meat), rows), 0.0)
+            return la.dot(rows, rows)
+        return self.xp.maximum(la.dot(la.matmul(rows, self.meat), rows), 0.0)
 
     @property
     def _sigma(self) -> Array:
         """What `_squared_spread` leaves out, so that fits with one design can share it."""
-        return self.be.sqrt(self.variance)[..., None] if self.meat is None else 1.0
+        return la.sqrt(self.variance)[..., None] if self.meat is None else 1.0
 
     def spread(self, rows: Array) -> Array:
         """The standard deviations, over the response's unit, of `rows` (..., m, k) @ effects."""
-        return self.be.sqrt(self._squared_spread(rows)) * self._sigma
+        return la.sqrt(self._squared_spread(rows)) * self._sigma
 
     def covariance(self, rows: Array) -> Array:
         if self.meat is None:
-            return self.be.matmul(rows, rows.mT) * self.variance[..., None, None]
-        return self.be.matmul(self.be.matmul(rows, self.meat), rows.mT)
+            return la.matmul(rows, rows.mT) * self.variance[..., None, None]
+        return la.matmul(la.matmul(rows, self.meat), rows.mT)
 
     def _scaled_rows(self) -> tuple[Array, Array | None, Array]:
         """Rows that give `params` from the effects, scaled so that they are safe to square.
@@ -239,24 +241,24 @@ class Statistics:
         Returns the basis's rows, the row that replaces the first if there is an intercept, and
         what to multiply the results by.
         """
-        be, design, unit = self.be, self.design, self.response.unit[..., None]
-        rows, origin = design.live_basis(be), design.origin
-        scale = be.constant(be.diagonal(design.basis))
-        if not be.is_moderate(scale, precision(self.xp, self.dtype).smallest ** 0.25):
-            scale = be.only(scale != 0, scale, 1)
+        backend, design, unit = self.backend, self.design, self.response.unit[..., None]
+        rows, origin = design.live_basis(), design.origin
+        scale = backend.stop_gradient(la.diagonal(design.basis))
+        if not la.is_moderate(scale, la.precision(self.xp, self.dtype).smallest ** 0.25):
+            scale = la.only(scale != 0, scale, 1)
             rows, unit = rows * (1 / scale)[..., None], unit * scale
             origin = None if origin is None else origin * (scale[..., 1:] / scale[..., :1])
         if origin is None:
             return rows, None, unit
-        return rows, rows[..., :1, :] - be.matvec(rows[..., 1:, :].mT, origin)[..., None, :], unit
+        return rows, rows[..., :1, :] - la.matvec(rows[..., 1:, :].mT, origin)[..., None, :], unit
 
     @functools.cached_property
     def _stderr(self) -> Array:
         rows, first, scale = self._scaled_rows()
         squares = self._squared_spread(rows)
         if first is not None:
-            squares = self.be.with_first(squares, self._squared_spread(first)[..., 0])
-        return self.be.sqrt(squares) * (scale * self._sigma)
+            squares = la.with_first(squares, self._squared_spread(first)[..., 0])
+        return la.sqrt(squares) * (scale * self._sigma)
 
     def stderr(self) -> Array:
         return self._per_term(self._stderr, *self.no_inference())
@@ -271,7 +273,7 @@ class Statistics:
         return self.unless(values, aliased[..., None], aliased[..., None, :], *gaps)
 
     def tvalue(self) -> Array:
-        t = self.be.divide(self.coefficients, self._stderr)
+        t = la.divide(self.coefficients, self._stderr)
         return self._per_term(t, *self.no_inference(CONSTANT_Y))
 
     def log_pvalue(self) -> Array:
@@ -282,14 +284,14 @@ class Statistics:
         t, df = self.tvalue(), self._tail_df
         # Without needless axes, the many steps of a single tail are on scalars.
         if t.shape[-1] == 1:
-            return t_log_tail(self.be, t[..., 0], df)[..., None]
-        return t_log_tail(self.be, t, df[..., None] if df.ndim else df)
+            return t_log_tail(self.backend, t[..., 0], df)[..., None]
+        return t_log_tail(self.backend, t, df[..., None] if df.ndim else df)
 
     def pvalue(self) -> Array:
-        return exp_of(self.be, self.log_pvalue())
+        return exp_of(self.backend, self.log_pvalue())
 
     def critical(self, tail: Array) -> Array:
-        return t_critical(self.be, tail, self._tail_df)
+        return t_critical(self.backend, tail, self._tail_df)
 
     def conf_int(self, tail: Array) -> Array:
         half, gaps = self.critical(tail)[..., None] * self._stderr, self.no_inference()
@@ -297,13 +299,13 @@ class Statistics:
         return self.xp.stack([self._per_term(end, *gaps) for end in ends], axis=-1)
 
     def vif(self) -> Array:
-        be, xp, first = self.be, self.xp, self.first
+        backend, xp, first = self.backend, self.xp, self.first
         rows = self._scaled_rows()[0][..., first:, first:]
         if not rows.shape[-1]:
             return self.coefficients[..., :0]
-        rows = xp.where((rows == 0) & be.eye(rows.shape[-1], xp.bool), 1.0, rows)
-        columns = invert_triangle(be, rows).mT
-        values = be.dot(rows, rows) * be.dot(columns, columns)
+        rows = xp.where((rows == 0) & la.eye(backend, rows.shape[-1], xp.bool), 1.0, rows)
+        columns = invert_triangle(backend, rows).mT
+        values = la.dot(rows, rows) * la.dot(columns, columns)
         return self.unless(values, self.design.aliased[..., first:], self.flagged()[..., None])
 
     # Tests
@@ -313,16 +315,16 @@ class Statistics:
         return Test(statistic, df_num, self.df_inference(), **more)
 
     def _overall(self) -> Test:
-        be, first, df = self.be, self.first, self.df_model
+        backend, first, df = self.backend, self.first, self.df_model
         if self.meat is None or self.meat.shape[-1] == first:
-            statistic = be.divide(self._explained / self.positive(df), self.variance)
+            statistic = la.divide(self._explained / self.positive(df), self.variance)
             return self.test_result(statistic, df, df == 0)
         # All slopes are 0 just when all their effects are.
-        unused = self.design.aliased[..., first:, None] & be.eye(
-            self.meat.shape[-1] - first, self.xp.bool
+        unused = self.design.aliased[..., first:, None] & la.eye(
+            backend, self.meat.shape[-1] - first, self.xp.bool
         )
         meat = self.xp.where(unused, 1.0, self.meat[..., first:, first:])
-        statistic, singular = wald(be, self.response.effects[..., first:], meat)
+        statistic, singular = wald(backend, self.response.effects[..., first:], meat)
         return self.test_result(statistic / self.positive(df), df, df == 0, singular)
 
     def f(self) -> Array:
@@ -331,13 +333,13 @@ class Statistics:
     def f_pvalue(self) -> Array:
         one_slope = self.solution.absorbed is None and self.coefficients.shape[-1] == self.first + 1
         if one_slope:
-            return Statistics(self.be, self.solution, last=True).pvalue()[..., 0]
-        return exp_of(self.be, log_pvalue(self.be, "F", self._overall()))
+            return Statistics(self.backend, self.solution, last=True).pvalue()[..., 0]
+        return exp_of(self.backend, log_pvalue(self.backend, "F", self._overall()))
 
 
-def exp_of(be: Backend, logs: Array) -> Array:
+def exp_of(backend: Backend, logs: Array) -> Array:
     """`exp`, with derivative 0 at NaN."""
-    gap = be.xp.isnan(logs)
-    if not be.may_hold(gap):
-        return be.xp.exp(logs)
-    return be.xp.where(gap, math.nan, be.xp.exp(be.xp.where(gap, 0.0, logs)))
+    gap = backend.xp.isnan(logs)
+    if not backend.may_hold(gap):
+        return backend.xp.exp(logs)
+    return backend.xp.where(gap, math.nan, backend.xp.exp(backend.xp.where(gap, 0.0, logs)))

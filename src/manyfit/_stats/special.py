@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from manyfit import _linalg as la
 from manyfit._backends import Backend
-from manyfit._solver.precision import precision
 from manyfit._tree import Array
 
 # erfcx(z) (1 + 2z) is close to a polynomial in (z - POLE) / (z + POLE) for all z >= 0.
@@ -26,8 +26,8 @@ def polynomial(coefficients: Sequence[float], x: Array) -> Array:
     return total + coefficients[0]
 
 
-def is_single(be: Backend, values: Array) -> bool:
-    return values.dtype == be.xp.float32
+def is_single(backend: Backend, values: Array) -> bool:
+    return values.dtype == backend.xp.float32
 
 
 @functools.cache
@@ -45,27 +45,27 @@ def _erfcx_coefficients(degree: int) -> list[float]:
     return np.polynomial.chebyshev.cheb2poly(series).tolist()
 
 
-def erfcx(be: Backend, z: Array) -> Array:
+def erfcx(backend: Backend, z: Array) -> Array:
     """exp(z²) erfc(z) for z >= 0."""
-    coefficients = _erfcx_coefficients(10 if is_single(be, z) else 20)
+    coefficients = _erfcx_coefficients(10 if is_single(backend, z) else 20)
     return polynomial(coefficients, (z - POLE) / (z + POLE)) / (1 + 2 * z)
 
 
-def exp_remainder(be: Backend, u: Array) -> Array:
+def exp_remainder(backend: Backend, u: Array) -> Array:
     """exp(u) - 1 - u, to full relative precision."""
-    xp = be.xp
-    small = xp.abs(u) < (math.factorial(8) / 2 * precision(xp, u.dtype).eps) ** (1 / 6)
+    xp = backend.xp
+    small = xp.abs(u) < (math.factorial(8) / 2 * la.precision(xp, u.dtype).eps) ** (1 / 6)
     near = xp.where(small, u, 0.0)
     series = near * near * polynomial([1 / math.factorial(i) for i in range(2, 8)], near)
     return xp.where(small, series, xp.expm1(u) - u)
 
 
-def stirling_error(be: Backend, a: Array) -> Array:
+def stirling_error(backend: Backend, a: Array) -> Array:
     """log Γ(a) - (a - ½) log a + a - ½ log 2π, for a >= ½."""
-    xp, steps = be.xp, be.cast(be.arange(STIRLING_FROM), a.dtype)
+    xp, steps = backend.xp, la.cast(la.arange(backend, STIRLING_FROM), a.dtype)
     low = a < STIRLING_FROM
     # Each step from a to a + 1 lowers the error by a known amount.
     rungs = xp.where(low, a, 1.0)[..., None] + steps
-    climb = be.sum((rungs + 0.5) * xp.log1p(1 / rungs) - 1)
+    climb = la.sum((rungs + 0.5) * xp.log1p(1 / rungs) - 1)
     inverse = 1 / xp.where(low, a + STIRLING_FROM, a)
     return inverse * polynomial(STIRLING, inverse * inverse) + xp.where(low, climb, 0.0)

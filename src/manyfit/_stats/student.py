@@ -10,8 +10,8 @@ import functools
 import math
 from typing import Any
 
+from manyfit import _linalg as la
 from manyfit._backends import Backend
-from manyfit._solver.precision import precision
 from manyfit._stats.special import erfcx, is_single, polynomial
 from manyfit._tree import Array
 
@@ -30,10 +30,10 @@ def _expansion(terms: int) -> tuple[list[float], list[float]]:
     return root, [c * m for c, m in zip(root, moments, strict=True)]
 
 
-def _log_tail_and_slope(be: Backend, size: Array, df: Array) -> tuple[Array, Array]:
+def _log_tail_and_slope(backend: Backend, size: Array, df: Array) -> tuple[Array, Array]:
     """log P(|T| > size) for a finite size >= 0, and minus its derivative."""
-    xp, eps = be.xp, precision(be.xp, size.dtype).eps
-    steps, terms = (4, 4) if is_single(be, size) else (11, 7)
+    xp, eps = backend.xp, la.precision(backend.xp, size.dtype).eps
+    steps, terms = (4, 4) if is_single(backend, size) else (11, 7)
     coefficients, at_zero = _expansion(terms)
 
     # xi = -log x, without squaring a large or a tiny number.
@@ -59,7 +59,7 @@ def _log_tail_and_slope(be: Backend, size: Array, df: Array) -> tuple[Array, Arr
     rate = a + (steps - 0.25)
     inverse, root_rate = 1 / rate, xp.sqrt(rate)
     z = root_rate * root_xi
-    moment, edge = erfcx(be, z), z * inverse * (1 / math.sqrt(math.pi))
+    moment, edge = erfcx(backend, z), z * inverse * (1 / math.sqrt(math.pi))
     expansion, bounded = moment, xp.minimum(xi, FARTHEST)
     for order in range(1, 2 * terms - 1):
         moment = moment * inverse
@@ -78,18 +78,18 @@ def _log_tail_and_slope(be: Backend, size: Array, df: Array) -> tuple[Array, Arr
     return xp.where(log_tail > 0, 0.0, log_tail), first * root_df * root_x / (scaled * beyond)
 
 
-def t_log_tail(be: Backend, t: Array, df: Array) -> Array:
+def t_log_tail(backend: Backend, t: Array, df: Array) -> Array:
     """log P(|T| > |t|). NaN stays NaN."""
-    xp, size = be.xp, be.xp.abs(t)
+    xp, size = backend.xp, backend.xp.abs(t)
     regular = (size > 0) & (size < math.inf)
-    log_tail = _log_tail_and_slope(be, xp.where(regular, size, 1.0), df)[0]
+    log_tail = _log_tail_and_slope(backend, xp.where(regular, size, 1.0), df)[0]
     # 0 for t = 0, -inf for an infinite t, and NaN for NaN.
-    return xp.where(regular, log_tail, 0 - be.constant(size))
+    return xp.where(regular, log_tail, 0 - backend.stop_gradient(size))
 
 
-def t_critical(be: Backend, tail: Array, df: Array) -> Array:
+def t_critical(backend: Backend, tail: Array, df: Array) -> Array:
     """The t with P(|T| > t) = tail."""
-    xp = be.xp
+    xp = backend.xp
     target = xp.log(tail)
 
     # The tail is nearly erfc(z), so its logarithm is nearly a parabola in z.
@@ -100,7 +100,7 @@ def t_critical(be: Backend, tail: Array, df: Array) -> Array:
 
     def newton(_: Any, z: Array) -> Array:
         size = size_at(z)
-        log_tail, slope = _log_tail_and_slope(be, size, df)
+        log_tail, slope = _log_tail_and_slope(backend, size, df)
         return z + (log_tail - target) / (slope * (df / size + size) * z / rate)
 
     # Winitzki's approximation to the inverse of erf, corrected for few degrees of freedom.
@@ -108,9 +108,11 @@ def t_critical(be: Backend, tail: Array, df: Array) -> Array:
     half = 2 / (math.pi * 0.147) + spread / 2
     squared = -spread / 0.147 / (xp.sqrt(half * half - spread / 0.147) + half)
     start = xp.sqrt(squared * (1 - 0.25 / (df * df)))
-    return size_at(be.loop(3 if is_single(be, df) else 4, newton, start))
+    return size_at(backend.loop(3 if is_single(backend, df) else 4, newton, start))
 
 
-def normal_critical(be: Backend, tail: Array) -> Array:
+def normal_critical(backend: Backend, tail: Array) -> Array:
     """The z with P(|Z| > z) = tail."""
-    return t_critical(be, tail, be.xp.full_like(tail, 1000 / precision(be.xp, tail.dtype).eps))
+    return t_critical(
+        backend, tail, backend.xp.full_like(tail, 1000 / la.precision(backend.xp, tail.dtype).eps)
+    )

@@ -1,0 +1,163 @@
+"""A batch of fits that have n rows each, which they may share by broadcasting."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from manyfit._backends import Backend
+from manyfit._backends.blocks import Load
+from manyfit._data import Data, Index, Model, Origins, Sums, batch_of, design_batch, has_gaps
+from manyfit._kernels import fused
+from manyfit._layouts import products
+from manyfit._layouts.products import FEWEST_ROWS, WIDEST_PRODUCT_TABLE, Visitable
+from manyfit._layouts.rows import Rows
+from manyfit._linalg.products import LONGEST_SUM
+from manyfit._tree import Array, DType, Shape, Tree, joint_shape, tree_map
+
+# The temporaries of the k x k algebra, in matrices per fit.
+SOLVE_SIZE = 3
+
+
+def row_loads(data: Data, rows: float) -> list[Load]:
+    """What `rows` rows of each operand take."""
+    return [(op.values.shape[:-2], rows * op.values.shape[-1]) for op in data.operands]
+
+
+def row_block_length(backend: Backend, model: Model, data: Data, batch: Shape) -> int:
+    if data.n <= 2 * FEWEST_ROWS or backend.block_bytes == math.inf:
+        return data.n
+    budget, fits = backend.budget(model.dtype), math.prod(batch)
+    # Many fits at a time keep loops long whichever axis is contiguous.
+    most = max(FEWEST_ROWS, budget / ((model.k + 1) * min(max(fits, 1), 64)))
+    if backend.on_host and (fits > 1 or model.dtype == backend.float32):
+        # NumPy adds across a batch term by term, and along a single fit in a few lanes.
+        most = min(most, LONGEST_SUM * (0.5 if fits > 1 else 4))
+    return products.block_length(data.n, most)
+
+
+class Dense(Visitable):
+    """The fits of a dense batch, or those at `index`. Rows are visited `length` at a time."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        model: Model,
+        data: Data,
+        length: int,
+        index: Index = None,
+        clean: bool = False,
+    ) -> None:
+        self.backend, self.model, self.data, self.length = backend, model, data, length
+        self._index, self._clean = index, clean
+
+    @classmethod
+    def of(cls, backend: Backend, model: Model, data: Data) -> "Dense":
+        length = row_block_length(backend, model, data, data.batch if data.ndim else ())
+        if model.axis != -1:
+            data = tree_map(lambda array: backend.as_stored(array, model.axis), data)
+        return cls(backend, model, data, length)
+
+    def with_data(self, data: Data) -> "Dense":
+        return Dense(self.backend, self.model, data, self.length)
+
+    def at(self, index: Index) -> "Dense":
+        return Dense(self.backend, self.model, self.data, self.length, index)
+
+    @property
+    def size(self) -> float:
+        """The elements that one fit's rows and algebra take."""
+        return (self.model.k + 1) * (self.length + 2 * self.model.k)
+
+    def _block(self, start: Any, size: int) -> Data:
+        if size == self.data.n:
+            return self.data
+        return tree_map(lambda array: self.backend.slice(array, start, size, -2), self.data)
+
+    def _rows(self, model: Model, data: Data) -> Rows:
+        if self._index is not None or model.axis != -1:
+            data = tree_map(lambda array: self.backend.gather(array, self._index), data)
+        return Rows(self.backend, model, data, self._clean)
+
+    def reduce(self, primitive: Callable[..., Tree], *arguments: Any, dtype: DType = None) -> Tree:
+        backend, model = self.backend, self.model
+        model = model if dtype is None else model._replace(dtype=dtype)
+
+        def part(start: Any, size: int) -> Tree:
+            data = self._block(start, size)
+            result = fused(primitive.__name__, backend, model, data, self._index, *arguments)
+            return primitive(self._rows(model, data), *arguments) if result is None else result
+
+        length = self.length
+        if primitive is products.doubled_products and length < self.data.n:
+            # Arithmetic on pairs has many temporaries.
+            length = products.block_length(self.data.n, max(FEWEST_ROWS, length / 8))
+        return products.fold_rows(backend, primitive, part, self.data.n, length)
+
+    def origins(self) -> Origins:
+        middle = self._block((self.data.n - self.length) // 2, self.length)
+        return products.heaviest_row(self._rows(self.model, middle))
+
+    def _loads(self) -> list[Load]:
+        """The working arrays of summing the products."""
+        model, data, length = self.model, self.data, self.length
+        x_batch, designs = batch_of(data.x), design_batch(model, data)
+        if designs != data.batch:
+            return [*row_loads(data, length), (designs, length * model.k), (data.batch, model.k)]
+        if x_batch != designs and model.k <= WIDEST_PRODUCT_TABLE:
+            return [(x_batch, length * model.k**2), (designs, 2 * length)]
+        plain = data.weights is None and not has_gaps(model, data) and len(data.x) == 1
+        if fused("fuses_columns", self.backend, model, data):
+            return [] if plain else [(designs, length * (2 + model.k / 4))]
+        return row_loads(data, length) + [(designs, length * model.k)] * (not plain)
+
+    def _in_blocks(self, primitive: Callable[..., Sums], x_origin: Array | None) -> Sums:
+        def of_block(data: Data, x_origin: Array | None) -> Sums:
+            block, origins = self.with_data(data), Origins(x_origin)
+            if self.length < data.n:
+                own = block.origins()
+                origins = own if x_origin is None else own._replace(x=x_origin)
+            return block.reduce(primitive, origins)
+
+        if not self.data.ndim or "on_numba" in self.backend.kernels:
+            return of_block(self.data, x_origin)
+        return self.backend.map_blocks(
+            of_block, (self.data, x_origin), self._loads(), self.model.dtype
+        )
+
+    def sums(self, x_origin: Array | None = None) -> Sums:
+        """The cross-products in plain precision. What fits share is summed once."""
+        data = self.data
+        if data.ndim and design_batch(self.model, data) != data.batch:
+            design = self.with_data(data._replace(y=None))
+            sums = design._in_blocks(products.cross_products, x_origin)
+            response = self._in_blocks(products.response_products, sums.origins.x)
+            return response._replace(xx=sums.xx, counts=sums.counts)
+        if data.ndim and x_origin is None and batch_of(data.x) != data.batch:
+            x_origin = self.with_data(Data(data.x, None)).origins().x
+        return self._in_blocks(products.cross_products, x_origin)
+
+    def map_sums(
+        self, solve: Callable[..., Tree], penalty: Array | None, x_origin: Array | None = None
+    ) -> Tree:
+        """`solve(sums, penalty)` over blocks of the fits."""
+        backend, model, data = self.backend, self.model, self.data
+        if not data.ndim:
+            return solve(self.sums(), penalty)
+        penalties = () if penalty is None else (penalty.shape,)
+        batch, designs = (
+            joint_shape(b, *penalties) for b in (data.batch, design_batch(model, data))
+        )
+        # The algebra takes several blocks of rows at once, to make fewer calls. A compiler would
+        # copy a block within a block, and Numba's kernels have none.
+        span = 1 if backend.compiles else 2 if "on_numba" in backend.kernels else 16
+        loads = [(shape, size / span) for shape, size in self._loads()]
+        loads += [(designs, SOLVE_SIZE * model.k**2), (batch, SOLVE_SIZE * (2 * model.k + 1))]
+        if designs != batch:
+            # Each block factorises its designs, so it takes enough responses to outweigh that.
+            loads.append((designs, 8 * data.n * model.k / span))
+        return backend.map_blocks(
+            lambda data, penalty, x_origin: solve(self.with_data(data).sums(x_origin), penalty),
+            (data, penalty, x_origin),
+            loads,
+            model.dtype,
+        )

@@ -1,0 +1,1 @@
+"""Least squares from a layout's cross-products. Start with `driver.py`."""

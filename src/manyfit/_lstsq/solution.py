@@ -1,0 +1,123 @@
+"""What least squares returns. Every array has all batch axes, of size 1 where fits share it.
+
+With A = [1, X - origin], the columns of Z = A @ basis are orthonormal under the weights. Nothing
+here is a square in the data's units, so nothing overflows before a statistic does. The response's
+arrays do not depend on the design's origin, so a shared design can be replaced by a better one.
+"""
+
+from typing import NamedTuple
+
+from manyfit import _linalg as la
+from manyfit._backends import backend_of
+from manyfit._data import Counts, Number
+from manyfit._layouts.rows import Rows
+from manyfit._linalg import doubled
+from manyfit._status import VOID
+from manyfit._tree import Array, tree_map
+
+
+class Design(NamedTuple):
+    #: (..., p); None without an intercept.
+    origin: Array | None
+    #: (..., k, k), upper triangular. An aliased column holds its dependence on earlier ones,
+    #: scaled so that rounding noise in the training rows has a norm of at most 1.
+    basis: Array
+    #: (..., k)
+    aliased: Array
+
+    def live_basis(self) -> Array:
+        backend = backend_of(self.basis)
+        if not backend.may_hold(self.aliased):
+            return self.basis
+        return backend.xp.where(self.aliased[..., None, :], 0.0, self.basis)
+
+
+class Response(NamedTuple):
+    #: What was subtracted from y; None without an intercept.
+    origin: Array | None
+    #: The norm of y - origin, or 1 if that is 0. It is a constant to derivatives.
+    unit: Array
+    #: (..., k), 0 where aliased.
+    params: Array
+    #: (..., k), the coordinates of (y - origin) / unit in Z.
+    effects: Array
+    #: RSS / unit²
+    unexplained: Array
+    status: Array
+
+    @property
+    def answered(self) -> Array:
+        return self.status & VOID == 0
+
+
+class Sandwich(NamedTuple):
+    #: (..., k, k), the robust covariance of `effects`.
+    meat: Array
+    #: The number of clusters with rows; None for other covariances.
+    clusters: Array | None
+
+
+class Absorbed(NamedTuple):
+    """What remains of covariates whose coefficients are not reported."""
+
+    #: The rank of the intercept and the covariates, and of the covariates beyond the intercept.
+    rank: Array
+    slopes: Array
+    deficient: Array
+    #: The square root of the sum of squares that the covariates explain.
+    explained: Array
+
+
+class Solution(NamedTuple):
+    design: Design
+    response: Response
+    counts: Counts
+    sandwich: Sandwich | None = None
+    absorbed: Absorbed | None = None
+
+    @property
+    def intercept(self) -> bool:
+        return self.design.origin is not None
+
+    @property
+    def ndim(self) -> int:
+        return self.response.status.ndim
+
+    def flagged(self, mask: Array, bit: int) -> "Solution":
+        """The same, with a bit of the status set under `mask`."""
+        status = self.response.status | la.flag(mask, bit)
+        return self._replace(response=self.response._replace(status=status))
+
+
+def unshift(origin: Array | None, shifted: Number, level: Array | None = None) -> Number:
+    """Coefficients (..., k) of [1, X], from those of [1, X - origin] for y - level."""
+    if origin is None:
+        return shifted
+    if isinstance(shifted, doubled.Doubled):
+        change = -doubled.total(shifted[..., 1:] * origin)
+    else:
+        change = -la.dot(shifted[..., 1:], origin)
+    intercept = (change if level is None else change + level) + shifted[..., 0]
+    return tree_map(la.with_first, shifted, intercept)
+
+
+def shifted_params(design: Design, response: Response) -> Array:
+    """The coefficients of [1, X - origin] for y - origin."""
+    if design.origin is None:
+        return response.params
+    # The level at the origin follows from the effects, whose terms cancel if the design is
+    # ill-conditioned, or from the intercept, whose terms cancel if the origin is far from 0.
+    xp, intercept = backend_of(design.basis).xp, response.params[..., 0]
+    effects = design.basis[..., 0, :] * response.effects * response.unit[..., None]
+    slopes = design.origin * response.params[..., 1:]
+    by_effects = la.sum(xp.abs(effects)) <= la.sum(xp.abs(slopes)) + xp.abs(intercept)
+    level = xp.where(by_effects, la.sum(effects), (intercept - response.origin) + la.sum(slopes))
+    return la.with_first(response.params, level)
+
+
+def scaled_residuals(rows: Rows, solution: Solution, *x: Array) -> Array:
+    """The residuals in the response's unit, given `rows.x` or `rows.predictors`."""
+    design, response = solution[:2]
+    residuals = rows.residuals(response.origin, shifted_params(design, response), *x)
+    residuals = residuals / rows.spread(response.unit[..., None])
+    return la.only(rows.spread(response.answered[..., None]), residuals)

@@ -1,0 +1,1 @@
+"""What is built on least squares: robust covariances, covariates and ridge."""

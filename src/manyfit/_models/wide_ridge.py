@@ -1,0 +1,118 @@
+"""Ridge regression with more columns than rows, through the n x n matrix X Xᵀ + alpha I."""
+
+import math
+
+from manyfit import _linalg as la
+from manyfit._backends import Backend
+from manyfit._data import Data, Model, Operand
+from manyfit._layouts.dense import row_loads
+from manyfit._layouts.products import heaviest_row
+from manyfit._layouts.rows import Rows
+from manyfit._lstsq.fits import solve
+from manyfit._lstsq.solution import Design, unshift
+from manyfit._lstsq.solve import least_penalty
+from manyfit._models.ridge import Errors, RidgeSolution
+from manyfit._status import CONSTANT_Y, INVALID, NONFINITE, RANK_DEFICIENT, TOO_FEW_ROWS, VOID
+from manyfit._tree import Array, batch_shape
+
+# Each step multiplies the error by the square of eps times the condition number.
+REFINEMENTS = 2
+
+
+def solve_wide_ridge(backend: Backend, model: Model, data: Data, alpha: Array) -> RidgeSolution:
+    return backend.run_blocked(_wide, model, data.ndim, data, alpha)
+
+
+def _wide(backend: Backend, model: Model, data: Data, alpha: Array) -> RidgeSolution:
+    loads = [*row_loads(data, data.n), (batch_shape((data, alpha), data.ndim), data.n + model.k)]
+    return backend.map_blocks(
+        lambda *block: _wide_block(backend, model, *block), (data, alpha), loads, model.dtype
+    )
+
+
+def _multipliers_and_slopes(
+    backend: Backend, x: Array, y: Array, basis: Array, alpha: Array
+) -> tuple[Array, Array, Array]:
+    """m = (X Xᵀ + alpha I)⁻¹ y for a y of length 1, Xᵀ m, and whether that agrees with m."""
+
+    def inverse(values: Array) -> Array:
+        # Rounding errors cancel between the entries only if all of them see the same ones. A
+        # compiler would compute the inner product afresh for each, and round differently.
+        return backend.barrier(la.matvec(basis, backend.barrier(la.matvec(basis.mT, values))))
+
+    def missed(slopes: Array) -> Array:
+        return explained - la.cross(x.mT, slopes[..., None, :])[..., 0]
+
+    multipliers = inverse(y)
+    slopes, explained = backend.barrier(la.matvec(x, multipliers)), y - alpha * multipliers
+    # Xᵀ m cancels in columns that are much larger than the rest, which the fitted values show.
+    for _ in range(REFINEMENTS):
+        slopes = backend.barrier(slopes + la.matvec(x, inverse(missed(slopes))))
+    miss, terms = missed(slopes), slopes * la.sqrt(la.dot(x, x))
+    limits = la.precision(backend.xp, x.dtype)
+    most = (limits.column_loss * limits.eps) ** 2 * (1 + la.dot(terms, terms))
+    return multipliers, slopes, la.dot(miss, miss) <= most
+
+
+def _wide_block(backend: Backend, model: Model, data: Data, alpha: Array) -> RidgeSolution:
+    xp, raw, rows = backend.xp, Rows(backend, model, data), Rows(backend, model, data, clean=True)
+    origins, counts = backend.stop_gradient(heaviest_row(rows)), raw.counts()
+    x, y = rows.x(origins.x)[..., int(model.intercept) :, :], rows.y(origins.y)
+    weights = rows.row_weights()
+    root = la.sqrt(weights)
+    if model.intercept:
+        total = la.sum(weights)[..., None]
+        share = weights / xp.where(total > 0, total, 1.0)
+        x_mean, y_mean = la.dot(x, share), la.dot(y, share)
+        x, y = x - x_mean[..., None], y - y_mean[..., None]
+    x, y = x * root, (y * root)[..., 0, :]
+    size = backend.stop_gradient(la.norm(y))
+    unit = xp.where(size > 0, size, 1.0)
+    y = y / unit[..., None]
+
+    features = x
+    if model.intercept:
+        # Centring leaves one direction empty. Filling it changes nothing else, as y has no part
+        # in it, and keeps the matrix as well conditioned as the data.
+        filler = backend.stop_gradient(la.norm(la.norm(x)) / math.sqrt(data.n))[..., None]
+        filler, empty = xp.where(filler > 0, filler, 1.0), la.sqrt(share)
+        features = la.stack([x, filler[..., None] * empty])
+    blank = Operand(la.full(backend, (*[1] * data.ndim, features.shape[-2], 1), 1, model.dtype))
+    on_rows = Model(False, False, model.dtype, (True,) * data.n)
+    dual = solve(backend, on_rows, Data((Operand(features),), blank), alpha)
+    basis, alpha = dual.design.live_basis(), la.finite(alpha)[..., None]
+
+    multipliers, slopes, settled = _multipliers_and_slopes(backend, x, y, basis, alpha)
+    shifted = slopes * unit[..., None]
+    keep, limits = weights[..., 0, :] > 0, la.precision(xp, model.dtype)
+    diagonal = whole = la.dot(basis, basis)
+    pivotal = ~(whole > 0)
+    if model.intercept:
+        diagonal = whole - share[..., 0, :] / (filler * filler + alpha)
+        pivotal = xp.minimum(diagonal / whole, 1 - share[..., 0, :]) <= limits.eps**0.5
+        shifted = la.join([y_mean - la.dot(shifted, x_mean)[..., None], shifted])
+    left_out = multipliers / xp.where(keep & (diagonal > 0), diagonal, 1.0)
+    errors = Errors(
+        la.dot(alpha * multipliers, alpha * multipliers),
+        la.dot(left_out, left_out),
+        la.sum(xp.where(keep, 1 - alpha * diagonal, 0.0)),
+        la.count(keep & pivotal),
+    )
+
+    finite = la.all(la.all(xp.isfinite(raw.whitened(raw.x(None)))))
+    finite = finite & la.all(xp.isfinite(raw.y(None)))[..., 0]
+    status = dual.response.status & VOID | la.flag(~finite, NONFINITE)
+    status = status | la.flag(counts.nobs == 0, TOO_FEW_ROWS)
+    if counts.negative_weights is not None:
+        status = status | la.flag(counts.negative_weights > 0, INVALID)
+    # The solver raises a penalty below the rounding of a whole row, which may hide small columns.
+    raised = least_penalty(la.dot(features.mT, features.mT) * limits.aliasing**2) - alpha
+    resolved = settled & la.all(whole * raised <= limits.eps * limits.column_loss)
+    deficient = (alpha[..., 0] == 0) | ~resolved
+    trouble = la.flag(size == 0, CONSTANT_Y) | la.flag(deficient, RANK_DEFICIENT)
+    aliased = la.broadcast(deficient[..., None], (*deficient.shape, model.k))
+    params = unshift(origins.x, shifted, origins.y)
+    return RidgeSolution(
+        Design(origins.x, None, aliased), origins.y, params, shifted, unit,
+        la.dot(y, y), errors, counts.nobs, xp.where(status == 0, trouble, status),
+    )  # fmt: skip

@@ -1,1 +1,0 @@
-"""Rows in, summary out: the fast pass, its check, and the careful pass."""
