@@ -6,6 +6,7 @@ error. One that needs a GPU is skipped without it.
 
 import functools
 import importlib
+import math
 import os
 
 import numpy as np
@@ -16,6 +17,7 @@ from manyfit._backends import Backend
 
 BACKENDS = (
     "numpy",
+    "numba",
     "strict",
     "cupy-parent",
     "jax",
@@ -77,7 +79,7 @@ def pytest_collection_modifyitems(config, items):
             return runs_on(item, item.callspec.params["xp"])
         if item.get_closest_marker("jax"):
             return "jax" in names or "jax-gpu" in names
-        return "numpy" in names
+        return "numpy" in names or "numba" in names
 
     first, step = map(int, config.getoption("share").split("/"))
     kept = list(filter(wanted, items))[first::step]
@@ -114,6 +116,16 @@ class Arrays:
         return functools.partial(self.call, getattr(mf, name))
 
 
+@pytest.fixture(autouse=True)
+def kernels(request, monkeypatch):
+    """With `--backend=numba`, calls of every size take Numba's kernels. Otherwise none does."""
+    given = getattr(request.node, "callspec", None) and request.node.callspec.params.get("xp")
+    fused = given == "numba" if given else "numba" in chosen(request.config)
+    if fused:
+        importlib.import_module("numba")
+    monkeypatch.setattr("manyfit._kernels.FEWEST_FOR_NUMBA", 0 if fused else math.inf)
+
+
 @pytest.fixture
 def xp(request, monkeypatch):
     name = request.param
@@ -121,7 +133,7 @@ def xp(request, monkeypatch):
         # CuPy's class adds only its device to this one, and array-api-compat wraps both alike.
         namespace = importlib.import_module("array_api_compat.numpy")
         monkeypatch.setattr("manyfit._backends.NUMPY", Backend(namespace))
-    if name in ("numpy", "cupy-parent"):
+    if name in ("numpy", "numba", "cupy-parent"):
 
         def read_only(values):
             view = np.asarray(values).view()

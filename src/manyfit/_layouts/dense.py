@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from manyfit._backends import Backend
-from manyfit._backends.blocks import Load
+from manyfit._backends.blocks import Load, footprint
+from manyfit._backends.threads import thread_count
 from manyfit._data import Data, Index, Model, Origins, Sums, batch_of, design_batch, has_gaps
 from manyfit._kernels import fused
 from manyfit._layouts import products
@@ -15,7 +16,7 @@ from manyfit._linalg.products import LONGEST_SUM
 from manyfit._tree import Array, DType, Shape, Tree, joint_shape, tree_map
 
 # The temporaries of the k x k algebra, in matrices per fit.
-SOLVE_SIZE = 3
+SOLVE_SIZE = 3.0
 
 
 def row_loads(data: Data, rows: float) -> list[Load]:
@@ -148,10 +149,17 @@ class Dense(Visitable):
             joint_shape(b, *penalties) for b in (data.batch, design_batch(model, data))
         )
         # The algebra takes several blocks of rows at once, to make fewer calls. A compiler would
-        # copy a block within a block, and Numba's kernels have none.
-        span = 1 if backend.compiles else 2 if "on_numba" in backend.kernels else 16
-        loads = [(shape, size / span) for shape, size in self._loads()]
-        loads += [(designs, SOLVE_SIZE * model.k**2), (batch, SOLVE_SIZE * (2 * model.k + 1))]
+        # copy a block within a block.
+        loads, span, algebra = self._loads(), 1.0 if backend.compiles else 16.0, SOLVE_SIZE
+        if "on_numba" in backend.kernels:
+            # Its kernels copy no rows, so blocks need only be enough for the threads.
+            loads, algebra = row_loads(data, data.n), algebra / 2
+            span = min(
+                max(footprint(loads) / thread_count() / backend.budget(model.dtype), 0.125), 8
+            )
+            span *= 1.25
+        loads = [(shape, size / span) for shape, size in loads]
+        loads += [(designs, algebra * model.k**2), (batch, algebra * (2 * model.k + 1))]
         if designs != batch:
             # Each block factorises its designs, so it takes enough responses to outweigh that.
             loads.append((designs, 8 * data.n * model.k / span))

@@ -10,6 +10,7 @@ import numpy as np
 from manyfit import _linalg as la
 from manyfit._backends import Backend
 from manyfit._backends.base import Reduction
+from manyfit._backends.threads import thread_count
 from manyfit._data import Data, Index, Model, Number, Origins, Shifted, Sums
 from manyfit._kernels import fused, primitive
 from manyfit._layouts import columns, products
@@ -265,6 +266,7 @@ class Groups(Visitable):
         if not backend.on_host:
             return of_groups(la.arange(backend, count))
         blocks = min(count * size / backend.budget(dtype), MOST_BLOCKS)
-        blocks = max(blocks, fused("group_blocks", backend, self.model, self.data) or 0)
+        # A kernel gives each thread groups of its own, where the reference shares out the rows.
+        blocks = max(blocks, thread_count()) if "on_numba" in backend.kernels else blocks
         loads = [((count,), backend.budget(dtype) * blocks / (count + 1))]
         return backend.map_blocks(of_groups, (la.arange(backend, count),), loads, dtype)

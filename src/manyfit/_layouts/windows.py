@@ -23,8 +23,6 @@ from manyfit._tree import Array, Tree, tree_map
 
 LONGEST_CHUNK = 256
 CORE_CHUNK = 128
-# As a share of the heaviest weight near it.
-LIGHTEST_ORIGIN = 2.0**-10
 
 
 class Chunks(NamedTuple):
@@ -33,6 +31,8 @@ class Chunks(NamedTuple):
     core: int
     #: The number of a window's rows outside its core.
     rest: int
+    #: A row with next to no weight may be anywhere. An origin has this share of the heaviest.
+    lightest_origin: float = 2.0**-10
 
     @classmethod
     def of(cls, window: int) -> "Chunks":
@@ -57,9 +57,8 @@ class Chunks(NamedTuple):
         backend, usable, places = rows.backend, rows.keep, la.arange(rows.backend, rows.n)
         xp = backend.xp
         if rows.weights is not None:
-            # A row with next to no weight may be anywhere.
             heaviest = xp.max(backend.stop_gradient(rows.weights), axis=-1, keepdims=True)
-            usable = usable & ~(rows.weights < heaviest * LIGHTEST_ORIGIN)
+            usable = usable & ~(rows.weights < heaviest * self.lightest_origin)
         merit = xp.where(places < self.rest, places + 1, 2 * rows.n - places)
         return origins_at(rows, xp.argmax(xp.where(usable, merit, 0), axis=-1, keepdims=True))
 
@@ -130,7 +129,7 @@ class Windows:
 
     def _merged_cores(self) -> Partial:
         """For each chunk and one more, the sums of the `core` chunks before it."""
-        backend, model, data, (size, core, _) = self.backend, self.model, self.data, self._chunks
+        backend, model, data, (size, core, *_) = self.backend, self.model, self.data, self._chunks
         xp, ndim, count = backend.xp, data.ndim, -(-data.n // size) + 1
         numbers, batch = la.arange(backend, count), (*data.batch, count)
 

@@ -23,6 +23,7 @@ from manyfit._linalg.arrays import (
     join,
     largest,
     map_statistic,
+    marked,
     pad,
     stack,
     with_first,
@@ -34,6 +35,6 @@ from manyfit._linalg.products import cross, dot, matmul, matvec, norm, pair_prod
 __all__ = [
     "all", "arange", "asarray", "broadcast", "cast", "collapse", "contiguous", "copy", "count",
     "cross", "diagonal", "divide", "dot", "export", "eye", "finite", "flag", "full", "is_moderate",
-    "join", "largest", "log", "map_statistic", "matmul", "matvec", "norm", "only", "pad",
-    "pair_products", "precision", "sqrt", "stack", "sum", "symmetric", "with_first",
+    "join", "largest", "log", "map_statistic", "marked", "matmul", "matvec", "norm", "only",
+    "pad", "pair_products", "precision", "sqrt", "stack", "sum", "symmetric", "with_first",
 ]  # fmt: skip

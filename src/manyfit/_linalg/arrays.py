@@ -78,6 +78,10 @@ def join(parts: Sequence[Array]) -> Array:
 
 def with_first(vectors: Array, first: Array) -> Array:
     """`vectors` with a new first entry."""
+    if backend_of(vectors).on_host and first.shape == vectors.shape[:-1]:
+        vectors = vectors.copy("K")
+        vectors[..., 0] = first
+        return vectors
     return join([first[..., None], vectors[..., 1:]])
 
 
@@ -117,6 +121,15 @@ def diagonal(matrices: Array) -> Array:
 def flag(mask: Array, bit: int) -> Array:
     """A status with `bit` set under `mask`."""
     return cast(mask, backend_of(mask).xp.uint8) * bit
+
+
+def marked(status: Array, mask: Array, bit: int) -> Array:
+    """`status`, with `bit` set under `mask`."""
+    backend = backend_of(status)
+    if backend.on_host:
+        # `where` takes several times longer than arithmetic on bytes.
+        return status | mask.view(status.dtype) * bit
+    return backend.xp.where(mask, status | bit, status)
 
 
 def count(mask: Array) -> Array:

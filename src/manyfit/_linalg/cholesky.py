@@ -47,11 +47,11 @@ def solve_normal(
     garbage, which shows in `loss`.
     """
     work, live = _eliminate(backend, xx, floor)
-    basis, scales = _basis(backend, work, live, floor)
+    basis, lengths = _basis(backend, work, live, floor)
     if live is None:
         return solve_with(basis, xx, xy, yy)
     effects, coefficients, rss = _substitute(backend, work, live, xy, yy)
-    effects = _batch_first(backend, effects * scales, 1)
+    effects = _batch_first(backend, effects / lengths, 1)
     return _factor(basis, _batch_first(backend, live, 1), effects, coefficients, rss, xx, yy)
 
 
@@ -150,7 +150,7 @@ def _eliminate_panel(
 ) -> tuple[Number, Array | None]:
     """Finish columns (k, width, ...) from column `start`, which owe nothing to earlier ones."""
     xp, width = backend.xp, panel.shape[1]
-    columns = xp.reshape(rows[:width, ...], (1, width, *rows.shape[2:])) + start
+    columns = xp.reshape(backend.slice(rows, start, width, 0), (1, width, *rows.shape[2:]))
 
     def step(offset: Any, state: tuple[Number, Array]) -> tuple[Number, Array]:
         (panel, live), j = state, start + offset
@@ -178,17 +178,20 @@ def _pivots(work: Array) -> Array:
 def _basis(
     backend: Backend, work: Number, live: Array | None, floor: Array | None
 ) -> tuple[Array, Array]:
-    """The basis, and what its unit triangular columns (k, ...) were multiplied by."""
+    """The basis, and what its unit triangular columns (k, ...) were divided by."""
     xp, work = backend.xp, rounded(work)
     rows, columns = _places(backend, work.shape[0], work.ndim - 2)
-    combinations = xp.where(rows < columns, work, arrays.cast(rows == columns, work.dtype))
+    eye = xp.reshape(
+        arrays.eye(backend, work.shape[0], work.dtype), (*work.shape[:2], *rows.shape[2:])
+    )
+    combinations = xp.where(rows < columns, work, eye)
     pivots = _pivots(work)
     if floor is not None:
         floor = _batch_last(backend, floor, 1)[:, None, ...]
         pivots = xp.where(live, pivots, xp.sum(combinations * floor * combinations, axis=0))
         pivots = xp.where(pivots == 0, 1.0, pivots)
-    scales = 1 / xp.sqrt(pivots)
-    return _batch_first(backend, combinations * scales, 2), scales
+    lengths = xp.sqrt(pivots)
+    return _batch_first(backend, combinations / lengths, 2), lengths
 
 
 def _substitute(

@@ -85,7 +85,7 @@ class Solution(NamedTuple):
 
     def flagged(self, mask: Array, bit: int) -> "Solution":
         """The same, with a bit of the status set under `mask`."""
-        status = self.response.status | la.flag(mask, bit)
+        status = la.marked(self.response.status, mask, bit)
         return self._replace(response=self.response._replace(status=status))
 
 
@@ -94,11 +94,10 @@ def unshift(origin: Array | None, shifted: Number, level: Array | None = None) -
     if origin is None:
         return shifted
     if isinstance(shifted, doubled.Doubled):
-        change = -doubled.total(shifted[..., 1:] * origin)
-    else:
-        change = -la.dot(shifted[..., 1:], origin)
-    intercept = (change if level is None else change + level) + shifted[..., 0]
-    return tree_map(la.with_first, shifted, intercept)
+        intercept = -doubled.total(shifted[..., 1:] * origin) + level + shifted[..., 0]
+        return tree_map(la.with_first, shifted, intercept)
+    intercept = (0 if level is None else level) - la.dot(shifted[..., 1:], origin)
+    return la.with_first(shifted, intercept + shifted[..., 0])
 
 
 def shifted_params(design: Design, response: Response) -> Array:

@@ -29,37 +29,40 @@ solve_normal = primitive(cholesky.solve_normal)
 
 def solve_plain(backend: Backend, model: Model, sums: Sums, penalty: Array | None) -> Solution:
     """Fits that fail the check are marked in `status`."""
-    xp, origins = backend.xp, sums.origins
     if penalty is not None:
-        sums = _with_ridge(backend, sums, _on_slopes(backend, model, xp.abs(penalty)))
+        sums = _with_ridge(backend, sums, _on_slopes(backend, model, backend.xp.abs(penalty)))
     factor = solve_normal(backend, sums.xx, sums.xy, sums.yy, None)
     design_passes, status = _check(backend, model, sums, factor)
     status = _with_trouble(backend, model, sums, penalty, status)
-    params = unshift(origins.x, factor.coefficients, origins.y)
-    return _solution(backend, sums, factor._replace(coefficients=params), design_passes, status)
+    params = unshift(sums.origins.x, factor.coefficients, sums.origins.y)
+    return _solution(backend, sums, factor, params, design_passes, status)
 
 
 def _check(backend: Backend, model: Model, sums: Sums, factor: Factor) -> tuple[Array, Array]:
     """Whether the design passes, and the status that says what else each fit needs."""
     xp, limits = backend.xp, la.precision(backend.xp, model.dtype)
-    squares, rss, terms = la.diagonal(sums.xx), factor.rss, factor.terms
-    design = factor.loss <= limits.column_loss
+    squares, design = la.diagonal(sums.xx), factor.loss <= limits.column_loss
     if not la.is_moderate(squares, limits.smallest):
         design = design & la.all((squares >= limits.smallest) & (squares <= 1 / limits.smallest))
     if sums.origins.x is not None:
         # A column that may be constant up to rounding is for doubled precision to judge.
-        origin = sums.origins.x * (2 * limits.aliasing * limits.column_loss**0.5)
-        design = design & la.all(offset_squares(model, origin, squares) <= squares[..., 1:])
+        share = squares[..., :1] * (4 * limits.aliasing**2 * limits.column_loss)
+        design = design & la.all(offset_squares(model, sums.origins.x, share) <= squares[..., 1:])
 
-    clear = terms * (1 / limits.rss_loss) + limits.smallest < rss
-    if not backend.may_hold(failed := ~(design & clear)):
-        return design, la.flag(failed, 0)
-    sound = terms * (1 / limits.residual_loss) + limits.smallest < rss
+    # What is left of RSS's terms, after anything that underflow may have touched.
+    left = (factor.rss - limits.smallest) / factor.terms
+    passes = design & (left > 1 / limits.rss_loss)
+    if backend.on_host and not backend.may_hold(~passes):
+        return design, la.full(backend, passes.shape, 0, xp.uint8)
+    sound = left > 1 / limits.residual_loss
     if sums.origins.y is not None:
         # An origin far from all of y costs the coefficients digits too, and not only RSS.
         sound = sound & (factor.effects[..., 0] ** 2 <= sums.yy * (1 - 1 / limits.rss_loss))
-    hopeless = ~(design & (clear | sound | (sums.yy == 0)))
-    return design, xp.maximum(la.flag(hopeless, NEEDS_DOUBLED), la.flag(failed, NEEDS_RESIDUALS))
+    residuals_do = design & (sound | (sums.yy == 0))
+    status = NEEDS_DOUBLED - la.flag(residuals_do, NEEDS_DOUBLED - NEEDS_RESIDUALS)
+    return design, status * la.cast(~passes, xp.uint8) if backend.on_host else xp.where(
+        passes, 0, status
+    )
 
 
 def _with_trouble(
@@ -67,15 +70,17 @@ def _with_trouble(
 ) -> Array:
     """`status`, with the bits of fits that have no answer in any precision."""
     xp, (nobs, _, negative) = backend.xp, sums.counts
-    if penalty is not None or model.min_obs > 1 or backend.may_hold(status):
+    if model.min_obs > 1 or backend.may_hold(status):
         # Squares that overflow give infinity. Only the data can make them NaN.
-        unknown = xp.isnan(la.sum(la.diagonal(doubled.rounded(sums.xx))) + doubled.rounded(sums.yy))
-        status = status | la.flag(unknown & (nobs > 0), NONFINITE)
-        status = status | la.flag(nobs < model.min_obs, TOO_FEW_ROWS)
+        total = la.sum(la.diagonal(doubled.rounded(sums.xx))) + doubled.rounded(sums.yy)
+        status = la.marked(status, xp.isnan(total), NONFINITE)
+        status = la.marked(status, nobs < model.min_obs, TOO_FEW_ROWS)
     if negative is not None:
-        status = status | la.flag(negative > 0, INVALID)
+        status = la.marked(status, negative > 0, INVALID)
     if penalty is not None:
-        status = status | la.flag(penalty < 0, INVALID) | la.flag(~xp.isfinite(penalty), NONFINITE)
+        status = la.marked(
+            la.marked(status, penalty < 0, INVALID), ~xp.isfinite(penalty), NONFINITE
+        )
     return status
 
 
@@ -94,11 +99,8 @@ def _with_ridge(backend: Backend, sums: Sums, penalties: Array) -> Sums:
 # Aliasing
 
 
-def offset_squares(model: Model, origin: Array, squares: Array) -> Array:
-    """What the shift took out of the predictors' sums of squares, as far as it is rounded.
-
-    `squares` (..., k) begin with that of the ones.
-    """
+def offset_squares(model: Model, origin: Array, weight: Array) -> Array:
+    """What the shift took out of the predictors' sums of squares, as far as it is rounded."""
     if any(model.exact):
         # An exact column is held in two floats. The margin leaves an ok fit 2 or 3 digits.
         backend = backend_of(origin)
@@ -106,7 +108,7 @@ def offset_squares(model: Model, origin: Array, squares: Array) -> Array:
         origin = origin * la.asarray(
             backend, [share if e else 1 for e in model.exact], origin.dtype
         )
-    return origin * squares[..., :1] * origin
+    return origin * weight * origin
 
 
 def rounding_noise(backend: Backend, model: Model, squares: Array, origin: Array | None) -> Array:
@@ -115,7 +117,9 @@ def rounding_noise(backend: Backend, model: Model, squares: Array, origin: Array
     A remainder is aliased if it is within the noise of the columns that it combines.
     """
     if origin is not None:
-        squares = squares + la.pad(offset_squares(model, origin, squares), 1, -1, before=True)
+        squares = squares + la.pad(
+            offset_squares(model, origin, squares[..., :1]), 1, -1, before=True
+        )
     return squares * la.precision(backend.xp, model.dtype).aliasing ** 2
 
 
@@ -163,21 +167,21 @@ def solve_doubled(backend: Backend, model: Model, sums: Sums, penalty: Array | N
     varies = ~constant[..., None] | (la.arange(backend, model.k) < int(model.intercept))
     coefficients = doubled.where(varies, factor.coefficients, 0.0)
     params = doubled.rounded(unshift(origins.x, coefficients, origins.y))
+    params = la.cast(params * scales.y[..., None] / x_scale, model.dtype)
     factor = factor._replace(
         basis=factor.basis / x_scale[..., None],
         effects=xp.where(varies, factor.effects, 0.0),
-        coefficients=la.cast(params * scales.y[..., None] / x_scale, model.dtype),
         rss=xp.where(constant, 0.0, rss),
     )
 
     # Scaling has ruled out overflow, so what is not finite comes from the data or is the answer.
     design_finite = xp.isfinite(la.sum(squares))
     finite = xp.isfinite(la.cast(xp.sqrt(yy) * scales.y, model.dtype))
-    finite = design_finite & finite & la.all(xp.isfinite(factor.coefficients))
+    finite = design_finite & finite & la.all(xp.isfinite(params))
     status = xp.where(finite, la.flag(constant, CONSTANT_Y), NONFINITE)
     status = _with_trouble(backend, model, sums, penalty, status)
     factor = factor._replace(live=factor.live | ~design_finite[..., None])
-    solution = _solution(backend, sums, factor, design_finite, status)
+    solution = _solution(backend, sums, factor, params, design_finite, status)
 
     def narrowed(array: Array) -> Array:
         return la.cast(array, model.dtype) if array.dtype == x_scale.dtype else array
@@ -186,27 +190,25 @@ def solve_doubled(backend: Backend, model: Model, sums: Sums, penalty: Array | N
 
 
 def _solution(
-    backend: Backend, sums: Sums, factor: Factor, usable: Array, status: Array
+    backend: Backend, sums: Sums, factor: Factor, params: Array, usable: Array, status: Array
 ) -> Solution:
-    """`factor.coefficients` are the parameters. `usable` says which designs have a basis."""
+    """`usable` says which designs have a basis."""
     xp, (x_origin, y_origin), basis = backend.xp, sums.origins, factor.basis
     yy, answered = doubled.rounded(sums.yy), None
-    if backend.may_hold(status):
-        answered = status & (VOID | NEEDS_DOUBLED) == 0
-        measurable = answered & (yy > 0)
-        yy = xp.where(measurable, yy, 1.0)
-    norm = unit = xp.sqrt(yy)
-    if sums.scales is not None:
-        unit = (
-            norm * sums.scales.y
-            if answered is None
-            else xp.where(measurable, norm * sums.scales.y, 1.0)
-        )
-    params, effects, rss = factor.coefficients, factor.effects / norm[..., None], factor.rss / yy
     if backend.differentiable:
+        answered = status & (VOID | NEEDS_DOUBLED) == 0
+        yy = xp.where(answered, yy, 0.0)
+    measurable = yy > 0
+    if not backend.on_host or backend.may_hold(~measurable):
+        yy = xp.where(measurable, yy, 1.0)
+    unit = norm = xp.sqrt(yy)
+    if sums.scales is not None:
+        unit = xp.where(measurable, norm * sums.scales.y, 1.0)
+    effects, rss = factor.effects / norm[..., None], factor.rss / yy
+    if answered is not None:
         x_origin, y_origin = la.finite((x_origin, y_origin))
         basis = xp.where(usable[..., None, None], basis, 0.0)
-        params, effects = (xp.where(answered[..., None], v, 0.0) for v in (params, effects))  # type: ignore[index]
+        params, effects = (xp.where(answered[..., None], v, 0.0) for v in (params, effects))
         rss = xp.where(answered, rss, 0.0)
     if x_origin is not None:
         # Doubled precision chooses its own origins, so fits that it may redo cannot share them.

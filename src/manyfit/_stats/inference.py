@@ -56,7 +56,12 @@ class Statistics:
 
     @functools.cached_property
     def _rank(self) -> Array:
-        rank, absorbed = la.count(~self.solution.design.aliased), self.solution.absorbed
+        aliased, absorbed = self.solution.design.aliased, self.solution.absorbed
+        if self.backend.may_hold(aliased):
+            rank = la.count(~aliased)
+        else:
+            shared = (1,) * (aliased.ndim - 1)
+            rank = la.full(self.backend, shared, aliased.shape[-1], self.backend.default_int)
         return rank if absorbed is None else rank + absorbed.rank
 
     @functools.cached_property

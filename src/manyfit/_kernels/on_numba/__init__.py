@@ -1,0 +1,23 @@
+"""Kernels in Numba. They read data as it is stored, and hold no lock, so threads can share them."""
+
+from manyfit._kernels.on_numba.cholesky import solve_normal
+from manyfit._kernels.on_numba.dense import (
+    cross_products,
+    doubled_products,
+    ranges,
+    residual_squares,
+    response_products,
+)
+from manyfit._kernels.on_numba.ragged import (
+    group_cross_products,
+    group_doubled_products,
+    group_ranges,
+    group_residual_squares,
+    window_products,
+)
+
+__all__ = [
+    "cross_products", "doubled_products", "group_cross_products", "group_doubled_products",
+    "group_ranges", "group_residual_squares", "ranges", "residual_squares", "response_products",
+    "solve_normal", "window_products",
+]  # fmt: skip

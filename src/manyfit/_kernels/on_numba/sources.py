@@ -1,0 +1,43 @@
+"""Where the data lies in memory, and whether a kernel can read it there."""
+
+import numpy as np
+
+from manyfit._data import Data, Index, Model, Operand
+from manyfit._linalg import precision
+from manyfit._tree import Array, DType, Shape
+
+
+def stored_type(array: Array) -> DType:
+    return np.dtype(np.uint8) if array.dtype == bool else array.dtype
+
+
+def is_readable(model: Model, data: Data, index: Index = None) -> bool:
+    """Whether all values have a type that the processor has, and convert without rounding."""
+
+    def converts(operand: Operand) -> bool:
+        values, dtype = operand.values, operand.values.dtype
+        if operand.low is not None or not dtype.isnative or dtype.char in "eg":
+            return False
+        if not operand.is_exact(np, model.dtype) or not values.size:
+            return True
+        if index is not None:
+            values = values[
+                tuple(at if n > 1 else 0 for at, n in zip(index, values.shape, strict=False))
+            ]
+        return max(-int(values.min()), int(values.max())) <= 2 ** precision(np, model.dtype).bits
+
+    return all(map(converts, data.operands))
+
+
+def addresses(array: Array, batch: Shape, index: Index = None) -> Array:
+    """Of the first value of each fit, or of those at `index`, in one row."""
+    found = np.array(array.__array_interface__["data"][:1])
+    for axis, size in enumerate(batch):
+        stride = array.strides[axis] if array.shape[axis] > 1 else 0
+        if index:
+            found = found + index[axis] * stride
+        elif len(found) == 1 and stride:
+            found = np.arange(found[0], found[0] + size * stride, stride)
+        else:
+            found = (found[:, None] + np.arange(size) * stride).ravel()
+    return found
