@@ -10,6 +10,7 @@ import numpy as np
 
 from manyfit._backends.base import Backend, Item, Reduction
 from manyfit._backends.threads import map_threaded
+from manyfit._data import Index
 from manyfit._tree import Array, Shape, Tree
 
 # Below this many entries, a loop along an axis is too short, and runs across the batch instead.
@@ -60,9 +61,19 @@ class NumpyBackend(Backend):
     def may_hold(self, mask: Array, wait: bool = False) -> bool:
         return bool(np.count_nonzero(mask) if mask.ndim else mask)
 
+    def gather(self, values: Array, index: Index) -> Array:
+        if index and len(index) == 1 == index[0].ndim and len(values) > 1:
+            return self.take(values, index[0], 0)
+        return super().gather(values, index)
+
     def take(self, values: Array, places: Array, axis: int) -> Array:
         if values.flags.c_contiguous:
             return values.take(places, axis)
+        if values.ndim > 1 and values.strides[axis] == values.itemsize:
+            # Keep that axis innermost.
+            last = values.swapaxes(axis, -1)
+            if last.size < 16 * places.size * math.prod(last.shape[:-1]):
+                return last.take(places, -1).swapaxes(axis, -1)
         # `take` would first copy all of `values`.
         return values[(*[slice(None)] * (axis % values.ndim), places)]
 

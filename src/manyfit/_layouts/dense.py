@@ -67,7 +67,9 @@ class Dense(Visitable):
     @property
     def size(self) -> float:
         """The elements that one fit's rows and algebra take."""
-        return (self.model.k + 1) * (self.length + 2 * self.model.k)
+        # Numba's kernels copy no rows, which then count only for the time that they take.
+        rows = self.length / 16 if "on_numba" in self.backend.kernels else self.length
+        return (self.model.k + 1) * (rows + 2 * self.model.k)
 
     def _block(self, start: Any, size: int) -> Data:
         if size == self.data.n:

@@ -29,7 +29,9 @@ def least_squares(layout: Layout, penalty: Array | None = None) -> Solution:
 
     def from_residuals(index: Index) -> tuple[Array, Array]:
         assert isinstance(layout, Visitable)
-        return _rss_from_residuals(layout.at(index), *at(index, (design, response, penalty)))
+        # Only the first row of the basis is needed.
+        fits = at(index, (design._replace(basis=design.basis[..., :1, :]), response, penalty))
+        return _rss_from_residuals(layout.at(index), *fits)
 
     def in_doubled_precision(index: Index) -> tuple[Design, Response]:
         return solve_doubled(backend, model, layout.doubled_sums(index), at(index, penalty))[:2]

@@ -333,13 +333,13 @@ def _runs(model: Model, data: Data, index: Index) -> int:
 
 
 def _over_runs(
-    model: Model, data: Data, index: Index, parts: int, function: Callable[..., Any], *fits: Array
+    model: Model, data: Data, index: Index, function: Callable[..., Any], *fits: Array
 ) -> list[Array]:
     """The planes that `function(tiles, *fits)` returns, as (parts, i, j, fits, runs of rows)."""
     count, n, runs = math.prod(_batch(data, index)), data.n, _runs(model, data, index)
 
     def on(starts: Array, length: int) -> list[Array]:
-        tiles = Tiles(model, data, data.batch, index, starts, length, parts)
+        tiles = Tiles(model, data, data.batch, index, starts, length)
         found = function(
             tiles, *(a if len(starts) == 1 else a.repeat(len(starts), -1) for a in fits)
         )
@@ -384,7 +384,7 @@ def _sums(
         )
         return gram, counts
 
-    gram, found = _over_runs(model, data, index, kind.parts, function, shifts, factors)
+    gram, found = _over_runs(model, data, index, function, shifts, factors)
     if gram.shape[-1] > 1:
         gram = np.stack(doubled.total(doubled.Doubled(*gram))) if scales else gram.sum(-1)
     gram = memory.from_planes(gram.reshape(*gram.shape[:3], -1), batch)
@@ -437,7 +437,7 @@ def ranges(
         _ranges(kind)(tiles.address, found)
         return [found]
 
-    (found,) = _over_runs(model, data, index, 1, function)
+    (found,) = _over_runs(model, data, index, function)
     found = np.moveaxis(memory.from_planes(found.max(-1), _batch(data, index)), -2, 0)
     return Ranges(*found[..., 1 - model.intercept : -1]), Ranges(*found[..., -1:])
 
@@ -465,7 +465,7 @@ def residual_squares(
         _squares(kind)(tiles.address, space.ctypes.data, fits, found)
         return [found]
 
-    return _over_runs(model, data, index, 1, function, fits)[0].sum(-1).reshape(batch)
+    return _over_runs(model, data, index, function, fits)[0].sum(-1).reshape(batch)
 
 
 def response_products(
@@ -496,7 +496,7 @@ def _one_design(model: Model, data: Data, origins: Origins, gaps: bool) -> Sums 
     if not np.isfinite(table).all():
         return None
 
-    tiles = Tiles(model, Data((), data.y), batch, None, np.zeros(1, int), data.n, 1)
+    tiles = Tiles(model, Data((), data.y), batch, None, np.zeros(1, int), data.n)
     level = _joined(
         batch, model.dtype, np.zeros(batch, model.dtype) if origins.y is None else origins.y
     )

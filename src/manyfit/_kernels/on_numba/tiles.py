@@ -26,7 +26,7 @@ from manyfit._kernels.on_numba.sources import addresses, stored_type
 from manyfit._tree import Array, DType, Shape
 
 # A tile should fit the fastest cache, and its sums are added term by term.
-TILE_BYTES, FEWEST_ROWS, MOST_ROWS = 2**14, 32, 100
+TILE_ROWS = 32
 # The next fits are fetched while these are summed, if they take no more than this.
 CACHE_BYTES = 2**18
 
@@ -106,21 +106,13 @@ class Tiles:
     """The plan for reading `n` rows of each fit, from each of the rows at `starts`."""
 
     def __init__(
-        self,
-        model: Model,
-        data: Data,
-        batch: Shape,
-        index: Index,
-        starts: Array,
-        n: int,
-        parts: int,
+        self, model: Model, data: Data, batch: Shape, index: Index, starts: Array, n: int
     ) -> None:
         kind, values = memory.lanes_of(model.dtype), [op.values for op in (*data.x, data.y) if op]
         masks = [op.missing for op in data.operands if op.missing is not None]
         arrays = values + masks + ([data.weights.values] if data.weights else [])
         width = sum(array.shape[-1] for array in arrays)
-        most = min(max(TILE_BYTES // (width * memory.VECTOR_BYTES), FEWEST_ROWS), MOST_ROWS)
-        self.rows = rows = -(-n // -(-n // (most if parts == 1 else FEWEST_ROWS)))
+        self.rows = rows = min(n, TILE_ROWS)
         # Two vectors for the addresses of the last lanes, then the weights, then the values.
         self._raw = memory.workspace((width + 1) * rows + 2)[2 * memory.VECTOR_BYTES :]
         self._raw[: rows * memory.VECTOR_BYTES].view(model.dtype)[:] = 1
