@@ -1,15 +1,18 @@
 """Generated fits against the bound in docs/accuracy.md.
 
-The tests use a few. `python tests/sweep.py 1000000 [seed]` checks that many, in about a quarter
-of an hour on one core.
+The tests use a few. `python tests/sweep.py numpy 1000000 [seed]` checks that many, in about a
+quarter of an hour on one core. With `numba` for `numpy`, all fits take Numba's kernels.
 """
 
+import importlib
+import math
 import sys
 
 import numpy as np
 from helpers import exact
 
 import manyfit as mf
+from manyfit import _kernels
 
 # The bound, in units of eps: on the fitted values relative to the terms, and on standard errors.
 PARAMS_BOUND = {np.dtype(np.float64): 2.0**11, np.dtype(np.float32): 2.0**8}
@@ -170,7 +173,15 @@ def sweep(total, seed=0):
     return worst, checked
 
 
+def library(name):
+    """The array namespace of that name, or NumPy's with Numba's kernels for calls of any size."""
+    _kernels.FEWEST_FOR_NUMBA = 0 if name == "numba" else math.inf
+    module = importlib.import_module(name)
+    return np if name == "numba" else module
+
+
 if __name__ == "__main__":
-    worst, checked = sweep(*map(int, sys.argv[1:]))
+    library(sys.argv[1])
+    worst, checked = sweep(*map(int, sys.argv[2:]))
     print(f"{checked:,} fits were ok. The worst error was {worst:.2g} of its bound.")
     sys.exit(not worst <= 1)

@@ -1,14 +1,13 @@
 """Long and wide float32 fits against the bound in docs/accuracy.md. The oracle is float64 QR.
 
-`python tests/sweep_large.py LIBRARY SHAPES [seed]` tries that many shapes on numpy or jax.numpy.
+`python tests/sweep_large.py LIBRARY SHAPES [seed]` tries that many on numpy, numba or jax.numpy.
 """
 
-import importlib
 import sys
 
 import numpy as np
 from helpers import host
-from sweep import conditioned, heavy_tailed, kahan, limits, polynomial
+from sweep import conditioned, heavy_tailed, kahan, library, limits, polynomial
 
 import manyfit as mf
 
@@ -100,6 +99,6 @@ def sweep(xp, shapes, seed=0):
 
 
 if __name__ == "__main__":
-    worst, checked = sweep(importlib.import_module(sys.argv[1]), *map(int, sys.argv[2:]))
+    worst, checked = sweep(library(sys.argv[1]), *map(int, sys.argv[2:]))
     print(f"{checked:,} fits were ok. The worst error was {worst:.2g} of its bound.")
     sys.exit(not worst <= 1)

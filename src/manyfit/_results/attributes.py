@@ -11,6 +11,8 @@ from manyfit._results.base import Reading
 from manyfit._stats.inference import Statistics
 from manyfit._tree import Array
 
+_READ_FROM_MATRICES = ("stderr", "tvalue", "conf_int", "cov", "vif", "f")
+
 
 def statistic(backend: Backend, solution: Solution, *rest: Any) -> Array:
     """`rest` is the statistic's arguments, its name, and whether it is the last column's."""
@@ -25,9 +27,10 @@ def with_statistics(backend: Backend, solution: Solution, *rest: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=1024)
-def reading_of(name: str, last: bool, k: int) -> Reading:
-    k = 1 if last else k
-    size = 2 * k * k + 2 if name in ("stderr", "tvalue", "conf_int", "cov", "vif", "f") else k + 3
+def reading_of(name: str, last: bool, k: int, shared: bool = False) -> Reading:
+    """`shared` says that the k x k matrices are not each fit's own."""
+    k, squares = 1 if last else k, ("cov",) if shared else _READ_FROM_MATRICES
+    size = k * k + 2 if name in squares else k + 3
     return Reading(statistic, (name, last), k * (k + 6) if "pvalue" in name else size)
 
 
@@ -43,7 +46,9 @@ def attribute(name: str, doc: str, *, last: bool = False, whole: bool = False) -
     def get(self: Any) -> Array:
         if whole:
             self._require_all(name)
-        return self._read(reading_of(name, last, self._tree.response.params.shape[-1]))
+        design, response, _, sandwich, _ = self._tree
+        shared = sandwich is None and design.aliased.shape != response.params.shape
+        return self._read(reading_of(name, last, response.params.shape[-1], shared))
 
     get.__doc__ = doc
     made = _Attribute(get)

@@ -268,49 +268,57 @@ def _squares(kind: Lanes) -> Any:
 def _shared(kind: Lanes, block: int) -> Any:
     width, the_sums = kind.width, types.UniTuple(kind, block)
 
-    def shared(
-        address: int, table: Array, k: int, shifts: bool, origins: Array, found: Array
-    ) -> None:
+    def shared(address: int, table: Array, k: int, shifts: bool, found: Array) -> None:
         """The first k columns of `table` meet y, and the rest the mask of retained rows.
 
-        After those sums, `found` gets yy, the origin and the count.
+        After those sums, `found` has yy, the origin and the count.
         """
         plan, sums, size = at_address(types.int64, address), registers(the_sums), table.shape[1]
         y, keep = at_address(kind, plan[RAW]), at_address(kind, plan[WEIGHTS])
-        n, rows = plan[N], plan[ROWS]
+        n, rows, gaps = plan[N], plan[ROWS], plan[OMIT] + plan[MASKS]
         tiles = -(-n // rows)
         for first in range(0, plan[FITS], width):
-            origin, yy, nobs = read(kind, origins, 0, 0, first), zero(kind), zero(kind)
+            origin, nobs, yy = read(kind, found, 0, size + 1, first), zero(kind), zero(kind)
             for step in range(tiles):
                 start = (n // 2 // rows + step) % tiles * rows
-                count, squares = min(rows, n - start), zero(kind)
+                count = min(rows, n - start)
                 run(plan[STAGE], (address, first, start, count))
-                for row in range(count):
-                    # The origin is the first retained row from near the middle on.
-                    origin = where(nobs == 0, y[row], origin) if shifts else origin
-                    y[row], nobs = where(keep[row] != 0, y[row] - origin, 0), nobs + keep[row]
-                    squares = add_product(squares, y[row], y[row])
-                yy = yy + squares
+                # The origin is the first retained row from near the middle on.
+                for row in range(count - 1 if shifts and anywhere(nobs == 0) else -1, -1, -1):
+                    origin = where(nobs == 0, where(keep[row] != 0, y[row], origin), origin)
+                for row in range(count if gaps else 0):
+                    y[row], nobs = where(keep[row] != 0, y[row], origin), nobs + keep[row]
                 for j in range(0, size, block):
-                    values = y if j < k else keep
+                    values, shift, squares = (
+                        y if j < k else keep,
+                        origin if j < k else zero(kind),
+                        zero(kind),
+                    )
                     for i in range(block):
                         sums[i] = zero(kind)
                     for row in range(count):
+                        value = values[row] - shift
+                        squares = add_product(squares, value, value)
                         for i in range(block):
                             sums[i] = add_product(
-                                sums[i],
-                                values[row],
-                                table[np.uint64(start + row), np.uint64(j + i)],
+                                sums[i], value, table[np.uint64(start + row), np.uint64(j + i)]
                             )
                     for i in range(block):
-                        total = read(kind, found, 0, j + i, first) + sums[i] if step else sums[i]
-                        write(total, found, 0, j + i, first)
+                        write(
+                            read(kind, found, 0, j + i, first) + sums[i] if step else sums[i],
+                            found,
+                            0,
+                            j + i,
+                            first,
+                        )
+                    yy = yy + squares if j == 0 else yy
+                nobs = nobs if gaps else nobs + count
             write(yy, found, 0, size, first)
-            write(where(nobs == 0, 0, origin), found, 0, size + 1, first)
+            write(origin, found, 0, size + 1, first)
             write(nobs, found, 0, size + 2, first)
 
-    table, inputs = types.Array(kind.scalar, 2, "C"), planes(kind, readonly=True)
-    return shared, (types.int64, table, types.int64, types.boolean, inputs, planes(kind))
+    table = types.Array(kind.scalar, 2, "C")
+    return shared, (types.int64, table, types.int64, types.boolean, planes(kind))
 
 
 def _batch(data: Data, index: Index) -> Shape:
@@ -489,7 +497,7 @@ def _one_design(model: Model, data: Data, origins: Origins, gaps: bool) -> Sums 
         design = np.concat(
             [np.ones((data.n, 1), model.dtype), design - origins.x.reshape(-1)], axis=1
         )
-    block = -(-k // -(-k // SHARED_BLOCK)) if not gaps else SHARED_BLOCK * 2 // 3
+    block = -(-k // -(-k // SHARED_BLOCK)) if not gaps else max(4, min(k + 1, 8))
     start = -(-k // block) * block
     table = np.zeros((data.n, start + -(-len(left) // block) * block), model.dtype)
     table[:, :k], table[:, start : start + len(left)] = design, design[:, left] * design[:, right]
@@ -497,13 +505,9 @@ def _one_design(model: Model, data: Data, origins: Origins, gaps: bool) -> Sums 
         return None
 
     tiles = Tiles(model, Data((), data.y), batch, None, np.zeros(1, int), data.n)
-    level = _joined(
-        batch, model.dtype, np.zeros(batch, model.dtype) if origins.y is None else origins.y
-    )
     found = memory.new_planes(kind, 1, table.shape[1] + 3, tiles.fits)
-    _shared(kind, block)(
-        tiles.address, table, start, model.intercept and origins.y is None, level, found
-    )
+    found[0, 0, -2, : tiles.fits] = 0 if origins.y is None else origins.y.reshape(-1)
+    _shared(kind, block)(tiles.address, table, start, model.intercept and origins.y is None, found)
     found = memory.from_planes(found[:, 0], batch)
     origins = Origins(origins.x, found[..., -2] if model.intercept else None)
     xx = la.symmetric(np.moveaxis(found[..., start:], -1, 0), k) if gaps else None

@@ -3,18 +3,20 @@
 They are compiled for the number of columns, so that a row stays in registers, and add in float64.
 """
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
 from numba import from_dtype, types
-from numba.extending import register_jitable
+from numba.core import cgutils
 
 from manyfit import _linalg as la
 from manyfit._backends import Backend
 from manyfit._data import Counts, Data, Index, Model, Origins, Ranges, Scales, Sums
 from manyfit._kernels.on_numba.compiling import kernel
-from manyfit._kernels.on_numba.lanes import Lanes, like
+from manyfit._kernels.on_numba.lanes import ADDRESS, Lanes, builtin, like
 from manyfit._kernels.on_numba.memory import at_address, prefetch, registers, zero
 from manyfit._kernels.on_numba.sources import addresses, is_readable, stored_type
 from manyfit._linalg.doubled import Doubled
@@ -32,6 +34,7 @@ AHEAD = 16
 RUN = 128
 PRODUCTS, RANGES, SQUARES = range(3)
 
+DOUBLE = ir.DoubleType()
 _FLOATS, _INTEGERS = types.Array(types.float64, 2, "C"), types.Array(types.int64, 2, "C")
 
 
@@ -40,69 +43,69 @@ class Format(NamedTuple):
 
     p: int
     ones: int
-    omit: bool
-    #: The stored types of X, y and the weights, which may be None, and the working type.
-    x: Any
-    y: Any
-    weights: Any
+    weighted: bool
+    #: The stored types of the columns of values, weights and masks, and whether NaN is a gap.
+    stored: Any
     working: Any
 
     @classmethod
     def of(cls, model: Model, data: Data) -> "Format":
-        x, y, w = (
-            op and from_dtype(stored_type(op.values)) for op in (*data.x, data.y, data.weights)
-        )
-        return cls(data.p, int(model.intercept), model.omit, x, y, w, from_dtype(model.dtype))
+        kinds = [from_dtype(stored_type(a)) for a in _arrays(data) for _ in range(a.shape[-1])]
+        weighted, values = data.weights is not None, data.p + 1
+        roles = (kinds[:values], kinds[values : values + weighted], kinds[values + weighted :])
+        stored = types.Tuple([*map(types.Tuple, roles), types.literal(model.omit)])
+        return cls(data.p, int(model.intercept), weighted, stored, from_dtype(model.dtype))
+
+
+def _arrays(data: Data) -> list[Array]:
+    masks = [op.missing for op in data.operands if op.missing is not None]
+    return [op.values for op in data.operands] + masks
 
 
 def _columns(data: Data, batch: Shape) -> Array:
-    """Each column's row stride, and then its address in each series: X, y, weights and masks."""
-    assert data.y is not None
-    masks = [op.missing for op in data.operands if op.missing is not None]
-    arrays = [data.x[0].values, data.y.values, (data.weights or data.y).values, *masks]
+    """Each column's row stride, and then its address in each series."""
     found = [
         np.concat([[array.strides[-2]], addresses(array, batch) + j * array.strides[-1]])
-        for array in arrays
+        for array in _arrays(data)
         for j in range(array.shape[-1])
     ]
     return np.ascontiguousarray(np.transpose(found))
 
 
-@register_jitable(forceinline=True)
-def _read_row(
-    columns: Array,
-    series: int,
-    i: int,
-    row: Any,
-    p: int,
-    omit: bool,
-    weighted: bool,
-    x: Any,
-    y: Any,
-    w: Any,
-) -> float:
-    """Put the values of row i in `row`, and return its weight, which is 0 if it is removed."""
-    weight = (
-        float(at_address(w, columns[series, p + 1] + i * columns[0, p + 1])[0]) if weighted else 1.0
-    )
-    row[p] = at_address(y, columns[series, p] + i * columns[0, p])[0]
-    gap = omit & ((weight != weight) | (row[p] != row[p]))
-    for j in range(p):
-        row[j] = at_address(x, columns[series, j] + i * columns[0, j])[0]
-        gap |= omit & (row[j] != row[j])
-    for j in range(p + 2, columns.shape[1]):
-        gap |= at_address(types.uint8, columns[series, j] + i * columns[0, j])[0] != 0
-    return 0.0 if gap else weight
+@builtin(lambda stored, columns, series, i, row: types.float64)
+def _read_row(context: Any, builder: Any, signature: Any, _: Any, *arguments: Any) -> Any:
+    """Put the values of row i in `row`, and return its weight, which is 0 if it is removed.
+
+    As a loop in a kernel, this would be vectorised with gathers, which are several times slower.
+    """
+    (columns, series, i, row), stored = arguments, signature.args[0].instance_type
+    table = context.make_array(signature.args[1])(context, builder, columns).data
+    starts = builder.gep(table, [builder.mul(series, ADDRESS(sum(map(len, stored[:3]))))])
+    weight, gap, places = DOUBLE(1), cgutils.false_bit, itertools.count()
+    for role, kinds in zip(("value", "weight", "mask"), stored, strict=False):
+        for kind, j in zip(kinds, places, strict=False):
+            start, stride = (builder.load(builder.gep(at, [ADDRESS(j)])) for at in (starts, table))
+            address = builder.add(start, builder.mul(i, stride))
+            place = builder.inttoptr(address, context.get_data_type(kind).as_pointer())
+            value = context.cast(builder, builder.load(place, align=1), kind, types.float64)
+            if role == "mask":
+                gap = builder.or_(gap, builder.fcmp_ordered("!=", value, DOUBLE(0)))
+            elif stored[3].literal_value:
+                gap = builder.or_(gap, builder.fcmp_unordered("uno", value, value))
+            if role == "value":
+                builder.store(value, builder.gep(row, [ADDRESS(j)]))
+            weight = value if role == "weight" else weight
+    return builder.select(gap, DOUBLE(0), weight)
 
 
 def _covers(model: Model, data: Data) -> bool:
-    return len(data.x) == 1 and data.p <= MOST_COLUMNS and is_readable(model, data)
+    return data.p <= MOST_COLUMNS and is_readable(model, data)
 
 
 @kernel
 def _groups(form: Format, task: int, parts: int, chooses: bool, ranged: bool) -> Any:
-    (p, ones, omit, x, y, _, working), weighted = form, form.weights is not None
-    w, m, kind = form.weights or form.y, form.p + form.ones + 1, Lanes(types.float64, 1, parts)
+    p, ones, weighted, stored, working = form
+    m, kind = p + ones + 1, Lanes(types.float64, 1, parts)
     a_row, a_shifted_row = types.UniTuple(types.float64, m), types.UniTuple(kind, m)
     # A group's state has what it is given, then its counts, then its results.
     given = {PRODUCTS: p + 1 + m * (parts - 1), RANGES: 0, SQUARES: 2 * p + 3}[task]
@@ -133,7 +136,7 @@ def _groups(form: Format, task: int, parts: int, chooses: bool, ranged: bool) ->
                 )
                 for line in range(0, 8 * (results + parts * pairs) + 56, 64):
                     prefetch(later + np.uint64(line))
-                weight = _read_row(columns, 1, i, row, p, omit, weighted, x, y, w)
+                weight = _read_row(stored, columns, 1, i, row)
                 if weight == 0:
                     continue
                 address = states.ctypes.data + np.uint64(slot * states.strides[0])
@@ -281,8 +284,8 @@ def group_residual_squares(backend: Backend, *arguments: Any) -> Array | None:
 
 @kernel
 def _windows(form: Format) -> Any:
-    (p, ones, omit, x, y, _, working), weighted = form, form.weights is not None
-    w, m = form.weights or form.y, form.p + form.ones + 1
+    p, ones, weighted, stored, working = form
+    m = p + ones + 1
     pairs, counted = m * (m + 1) // 2, 3 if weighted else 1
     a_row, the_sums = (
         types.UniTuple(types.float64, m),
@@ -318,11 +321,7 @@ def _windows(form: Format) -> Any:
             for scan in range(0 if weighted else 1, 2 * ones):
                 for step in range(size + last):
                     i = start + step if step < size else turn - step
-                    weight = (
-                        abs(_read_row(columns, series, i, row, p, omit, weighted, x, y, w))
-                        if 0 <= i < n
-                        else 0.0
-                    )
+                    weight = abs(_read_row(stored, columns, series, i, row)) if 0 <= i < n else 0.0
                     if scan == 0:
                         least = max(least, weight * lightest)
                     elif weight != 0 and not weight < least:
@@ -337,11 +336,7 @@ def _windows(form: Format) -> Any:
                     sums[entry] = 0.0
                 for step in range(size if tail else last):
                     i = start + step if tail else turn - size - step
-                    weight = (
-                        _read_row(columns, series, i, row, p, omit, weighted, x, y, w)
-                        if 0 <= i < n
-                        else 0.0
-                    )
+                    weight = _read_row(stored, columns, series, i, row) if 0 <= i < n else 0.0
                     if weight != 0:
                         root, entry = math.sqrt(abs(weight)) if weighted else 1.0, 0
                         for j in range(m):

@@ -54,7 +54,8 @@ def _loader(kind: Lanes, dtype: DType) -> Any:
         for lane in range(width):
             apart |= starts[lane] != starts[0] + lane * size
         for i in range(count):
-            prefetch(starts[0] + offset + i * step + ahead)
+            # The next fits may begin in the same cache line as these end.
+            prefetch(starts[0] + offset + i * step + 3 * ahead)
             if apart:
                 target[i] = gather(kind, stored, starts, offset + i * step)
             else:
