@@ -73,7 +73,7 @@ class SharedDesign(Dense):
 
 
 def _orthonormal(alone: Dense, middle: Array, wanted: Array) -> tuple[Array, Change]:
-    """Q without its ones (..., n, p). It is only shifted if it is not `wanted`, or is aliased."""
+    """Q without its ones (..., n, p). It is only shifted if it is not `wanted`, or nearly aliased."""
     backend, xp, model = alone.backend, alone.backend.xp, alone.model
     rows = Rows(backend, model, alone.data)
     eye = la.eye(backend, model.k, model.dtype)
@@ -81,16 +81,20 @@ def _orthonormal(alone: Dense, middle: Array, wanted: Array) -> tuple[Array, Cha
     def mixed(_: Any) -> tuple[Array, Array, Array, Array]:
         sums = alone.doubled_sums(None)
         origin, basis, aliased = solve_doubled(backend, model, sums, None).design
-        matrix = xp.where(xp.any(aliased), eye, basis / basis[..., :1, :1])
         assert sums.scales is not None
         scale = la.cast(sums.scales.x, model.dtype)[..., None]
+        # Beyond this loss, a fit that is redone would get a basis that the others do not suit.
+        limits, squares = la.precision(xp, model.dtype), la.diagonal(doubled.rounded(sums.xx))
+        losses = la.matvec(((basis * scale) ** 2).mT, la.cast(squares, model.dtype))
+        unfit = xp.any(aliased | ~(losses <= limits.column_loss / limits.eps))
+        matrix = xp.where(unfit, eye, basis / basis[..., :1, :1])
         a = rows.exactly(rows.x_parts, True, la.pad(origin, 1, -1, before=True))
         a, t = doubled.scaled(a, 1 / scale), doubled.widened((matrix * scale).mT)
         if not isinstance(t, doubled.Doubled):
             a = la.cast(a.high, t.dtype) + la.cast(a.low, t.dtype)
         q = la.cast(doubled.rounded(doubled.cross(t, tree_map(lambda v: v.mT, a))), model.dtype)
         inverse = la.cross(q, rows.x(origin)) / la.dot(q, q)[..., None]
-        return q, origin, matrix, xp.where(xp.any(aliased), eye, inverse * inverse)
+        return q, origin, matrix, xp.where(unfit, eye, inverse * inverse)
 
     eyes = la.broadcast(eye, (*middle.shape[:-1], *eye.shape))
     shifted = (rows.x(middle), middle, eyes, eyes)

@@ -160,7 +160,8 @@ def solve_doubled(backend: Backend, model: Model, sums: Sums, penalty: Array | N
     factor = solve_normal(backend, sums.xx, sums.xy, sums.yy, floor)
 
     # Of a perfect fit's RSS, only the rounding of its terms is left, which may be negative.
-    resolution = (limits.eps / 2) ** 2
+    paired = isinstance(sums.yy, doubled.Doubled)
+    resolution = (limits.eps / 2) ** 2 if paired else la.precision(xp, yy.dtype).eps
     rss = xp.where(factor.rss <= resolution * factor.terms, 0.0, factor.rss)
     explained = factor.effects[..., int(model.intercept) :]
     constant = rss + la.dot(explained, explained) <= limits.aliasing**2 * yy
