@@ -9,7 +9,7 @@ import nox
 nox.needs_version = ">=2025.2.9"
 nox.options.default_venv_backend = "uv|virtualenv"
 nox.options.reuse_venv = "yes"
-nox.options.sessions = ["lint", "types", "numpy", "strict", "jax", "examples", "docs", "package"]
+nox.options.sessions = ["lint", "types", "numpy", "numba", "strict", "jax", "examples", "docs", "package"]
 
 PROJECT = nox.project.load_toml("pyproject.toml")
 ADAPTERS = "plot,tables,xarray,dask"
@@ -25,7 +25,7 @@ def pytest(session, backends, *more):
 
 @nox.session
 def numpy(session):
-    """Everything on NumPy, with the adapters and the docstrings' examples."""
+    """Everything on NumPy without Numba, with the adapters and the docstrings' examples."""
     session.install("-e", f".[test,{ADAPTERS}]", *group("adapters"))
     pytest(session, "numpy")
     session.run(
@@ -34,8 +34,20 @@ def numpy(session):
         "--doctest-modules",
         "--ignore-glob=*/_backends/*jax*",
         "--ignore-glob=*/on_cupy.py",
+        "--ignore-glob=*/on_strict.py",
+        "--ignore-glob=*/_kernels/*",
         "src",
     )
+
+
+@nox.session
+def numba(session):
+    """The same with Numba's kernels for calls of every size, and the kernels' own tests."""
+    session.install("-e", f".[test,fast,{ADAPTERS}]", *group("adapters"))
+    pytest(session, "numba")
+    # Most processors have half as many lanes as the widest.
+    session.env |= {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "-avx512f"}
+    pytest(session, "numba", "tests/test_kernels.py", "-k", "not process")
 
 
 @nox.session
@@ -58,9 +70,10 @@ def jax(session):
 
 @nox.session(python="3.11")
 def oldest(session):
-    """The oldest Python, with the NumPy and JAX that it gets."""
-    session.install("-e", ".[test,jax]")
+    """The oldest Python, with the NumPy, Numba and JAX that it gets."""
+    session.install("-e", ".[test,jax,fast]")
     pytest(session, "numpy")
+    pytest(session, "numba", "tests/test_kernels.py", "-k", "not process")
     pytest(session, "jax-jit", "-k", "exact_arithmetic and f64")
     pytest(session, "jax32-jit", "-k", "verge_of_aliasing")
 
@@ -100,14 +113,14 @@ def lint(session):
 @nox.session
 def types(session):
     """mypy on the source."""
-    session.install("-e", ".[jax]", "mypy")
+    session.install("-e", ".[jax,fast]", "mypy")
     session.run("mypy")
 
 
 @nox.session
 def examples(session):
     """Every example in the README and the manual, and a short run of the benchmarks."""
-    session.install("-e", f".[test,jax,{ADAPTERS}]", "optax", *group("adapters"))
+    session.install("-e", f".[test,fast,jax,{ADAPTERS}]", "optax", *group("adapters"))
     session.run("pytest", "-q", "-n", "auto", "docs/test_examples.py", *session.posargs)
 
 
@@ -144,5 +157,5 @@ def package(session):
 @nox.session
 def bench(session):
     """The benchmarks. Arguments after -- go to `python -m benchmarks`."""
-    session.install("-e", f".[test,jax,{ADAPTERS}]", *group("bench"))
+    session.install("-e", f".[test,fast,jax,{ADAPTERS}]", *group("bench"))
     session.run("python", "-m", "benchmarks", *session.posargs)

@@ -40,6 +40,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "jax: needs JAX itself, and runs with a JAX back end")
+    config.addinivalue_line("markers", "numba: needs Numba itself")
     config.addinivalue_line("markers", "core: also runs on JAX without x64")
     config.addinivalue_line("markers", "everywhere: runs on every variant of JAX")
     # CuPy shares the card.
@@ -77,6 +78,8 @@ def pytest_collection_modifyitems(config, items):
     def wanted(item):
         if "xp" in item.fixturenames:
             return runs_on(item, item.callspec.params["xp"])
+        if item.get_closest_marker("numba"):
+            return "numba" in names
         if item.get_closest_marker("jax"):
             return "jax" in names or "jax-gpu" in names
         return "numpy" in names or "numba" in names

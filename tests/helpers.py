@@ -99,8 +99,8 @@ def discounted(rng, dtype):
     return x.astype(dtype), y.astype(dtype), weights.astype(dtype)
 
 
-def agrees_with_exact(fit, X, y, rtol, **options):
-    same_fit(fit, exact(X, y, **options), rtol, ("params", "stderr", "rse", "r2"))
+def agrees_with_exact(fit, X, y, rtol, names=("params", "stderr", "rse", "r2"), **options):
+    same_fit(fit, exact(X, y, **options), rtol, names)
 
 
 def digits(actual, certified):

@@ -42,7 +42,7 @@ def heavy_tailed(rng, n, p, condition):
     return rng.standard_cauchy((n, p)) * (rng.random((n, p)) < 0.7) + np.log(condition)
 
 
-def limits(dtype, params, unscaled, norms, residual):
+def limits(dtype, params, unscaled, norms, residual, growth=1):
     """The bound (..., 1) on the fitted values, and the relative one on standard errors.
 
     `norms` are those of the columns and then y, and `residual` is the root of RSS.
@@ -53,8 +53,8 @@ def limits(dtype, params, unscaled, norms, residual):
     with np.errstate(divide="ignore"):
         # Doubled precision resolves the residuals of a perfect fit only to twice their rounding.
         rounding = np.where(residual <= 4 * eps * terms, 2, 1) * terms / residual
-        relative = eps * (STDERR_BOUND[dtype] + condition + rounding)
-    return eps * (PARAMS_BOUND[dtype] * terms + condition * residual), relative
+        relative = eps * (growth * STDERR_BOUND[dtype] + condition + rounding)
+    return eps * (growth * PARAMS_BOUND[dtype] * terms + condition * residual), relative
 
 
 def bound_ratio(X, y, params, stderr, fitted, weights=None):

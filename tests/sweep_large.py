@@ -12,6 +12,8 @@ from sweep import conditioned, heavy_tailed, kahan, library, limits, polynomial
 import manyfit as mf
 
 EPS = float(np.finfo(np.float32).eps)
+# The rounding of long sums multiplies the bound's constants by this.
+GROWTH = 4
 SIZES = [(30, 1), (40, 3), (250, 2), (700, 3), (3000, 2), (20_000, 1)]
 SIZES += [(100, 8), (200, 14), (9000, 11), (200, 30), (400, 70)]
 
@@ -27,7 +29,7 @@ def worst_ratio(fit, X, y, weights=None, intercept=True):
     params = (inverse @ r[:, :k, k:])[..., 0]
     unscaled, norms = np.linalg.norm(inverse, axis=-1), np.linalg.norm(rows, axis=1)
     stderr = unscaled * residual / np.sqrt(np.count_nonzero(root[ok], axis=1) - k)[:, None]
-    fitted_limit, stderr_limit = limits(X.dtype, params, unscaled, norms, residual)
+    fitted_limit, stderr_limit = limits(X.dtype, params, unscaled, norms, residual, GROWTH)
     errors = [
         np.abs(host(fit.params)[ok] - params) / (unscaled * fitted_limit),
         np.abs(host(fit.stderr)[ok] - stderr) / (stderr * stderr_limit),

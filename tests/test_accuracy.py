@@ -42,7 +42,7 @@ def test_batches_on_the_verge_of_aliasing(xp, rng, fits, n, p, intercept):
 
 
 @pytest.mark.parametrize("seed", [425, 4207])
-def test_columns_that_are_dropped_and_taken_up_again(xp, seed):
+def test_wide_weighted_designs_near_aliasing(xp, seed):
     X, y, weights = generate(np.random.default_rng(seed), 20, 100, 30, False, True)
     assert worst_ratio(xp.ols(X, y, weights=weights), X, y, weights) <= 1
 
@@ -159,6 +159,15 @@ def test_fitted_values_where_later_columns_undo_an_ill_conditioned_pair(xp, rng)
     close(xp.ols(X, a + X[:, 2]).predict(X), params[0] + X @ params[1:], 0, 1e-12)
 
 
+def test_fitted_values_of_one_design_near_aliasing(xp, rng):
+    # The last response is redone in doubled precision, and with it the design that all share.
+    X = conditioned(rng, 7, 4, 1e12) + np.eye(4)[0]
+    y = np.vstack([rng.normal(size=(30, 7)), X[:, 0]])
+    fit = xp.ols(X, y)
+    results = [host(values) for values in (fit.params, fit.stderr, fit.predict(X))]
+    assert max(bound_ratio(X, y[i], *(values[i] for values in results)) for i in range(30)) <= 1
+
+
 def test_extreme_weights(xp, rng):
     X, y = rng.normal(size=(20, 2)), rng.normal(size=20)
     weights = 10 ** rng.uniform(-8, 8, 20)
@@ -185,7 +194,7 @@ def test_neighbours_blocks_and_threads_do_not_matter(rng, monkeypatch):
     X, y = rng.normal(size=(3000, 30, 3)) + 100, rng.normal(size=(3000, 30))
     X[::7, :, 2] = X[::7, :, 1] + 1e-7 * X[::7, :, 2]
     whole = mf.ols(X, y)
-    monkeypatch.setattr("manyfit._backends.NUMPY.block_bytes", 20_000)
+    monkeypatch.setattr("manyfit._backends.on_numpy.NumpyBackend.block_bytes", 20_000)
     for threads in (1, 3):
         with mf.thread_limit(threads):
             close((mf.ols(X, y).params - whole.params) / whole.stderr, 0, atol=1e-12)

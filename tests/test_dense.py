@@ -54,7 +54,7 @@ def test_any_number_of_columns(xp, rng, p):
 def test_batch_axes_broadcast(xp, rng, x_batch, y_batch, w_batch):
     X, y = realistic(rng, x_batch, 12, 2)[0], rng.normal(size=(*y_batch, 12))
     weights = None if w_batch is None else rng.integers(0, 5, (*w_batch, 12)) / 2
-    # The first design and the first response need the careful pass.
+    # The first design and the first response need doubled precision.
     X.reshape(-1, 12, 2)[0, :, 1] = X.reshape(-1, 12, 2)[0, :, 0] + 1e-5 * rng.normal(size=12)
     y.reshape(-1, 12)[0] = X.reshape(-1, 12, 2)[-1, :, 0] + 1e-6 * rng.normal(size=12)
     fit = xp.ols(X, y, weights=weights)

@@ -14,6 +14,7 @@ FREE = {
     "__getitem__", "mT", "shape", "ndim", "dtype", "device", "reshape", "permute_dims", "moveaxis",
     "broadcast_to", "diagonal", "finfo", "iinfo", "isdtype", "empty", "empty_like",
     "__array_namespace__", "__array_namespace_info__", "default_dtypes", "__eq__dtype",
+    "__getattr__",
 }  # fmt: skip
 HOST_READS = {"__bool__", "__int__", "__float__", "__index__", "nonzero", "__array__", "__dlpack__"}
 SLOW_ON_CUPY = {"clip", "sign", "vecdot", "qr", "svd", "cholesky", "solve", "pinv", "unstack"}

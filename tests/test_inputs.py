@@ -57,7 +57,7 @@ def test_types(xp):
 def test_memory_mapped_data_is_read_in_blocks(tmp_path, rng, shape):
     X = np.lib.format.open_memmap(tmp_path / "X.npy", "w+", np.float64, shape)
     X.reshape(-1, 1000, 4)[:] = realistic(rng, (), 1000, 4)[0]
-    # The tall fit takes the careful pass, and the others the fast one.
+    # The tall fit takes doubled precision, and the others do not.
     y = X[..., 0] + (1e-5 if shape[0] == 1 else 1) * np.resize([-1.0, 1], shape[:2])
     X = np.load(tmp_path / "X.npy", mmap_mode="r")
     tracemalloc.start()

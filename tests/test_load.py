@@ -4,11 +4,13 @@ import multiprocessing
 import os
 import signal
 import threading
+import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from helpers import realistic, same_fit
+from sweep import library
 from threadpoolctl import threadpool_info
 
 import manyfit as mf
@@ -33,9 +35,12 @@ def test_concurrent_calls(batch):
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
-def test_process_pools(batch, method):
+def test_process_pools(batch, method, request):
     expected = mf.ols(*batch)
-    with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
+    context, kernels = multiprocessing.get_context(method), request.config.getoption("backend")
+    with ProcessPoolExecutor(
+        1, context, library, ["numba" if "numba" in kernels else "numpy"]
+    ) as pool:
         same_fit(pool.submit(mf.ols, *batch).result(timeout=120), expected, 1e-13)
 
 
@@ -51,6 +56,21 @@ def test_an_interrupt_in_a_large_batch(batch):
                 mf.ols(X, y)
     finally:
         signal.signal(signal.SIGALRM, previous)
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
+def test_threads_stop_at_their_next_block(error):
+    started = []
+
+    def work(item):
+        started.append(item)
+        if item == 3:
+            raise error
+        time.sleep(0.01)
+
+    with mf.thread_limit(3), pytest.raises(error):
+        map_threaded(work, range(300))
+    assert len(started) < 150
 
 
 def test_the_thread_limit(monkeypatch):

@@ -24,7 +24,7 @@ def test_generated_fits_keep_the_bound():
 
 @seeded
 @hypothesis.given(generators, st.floats(0, 12), st.floats(-10, 0))
-def test_no_jump_in_error_where_the_fast_pass_hands_over(rng, digits_lost, noise):
+def test_no_jump_in_error_where_doubled_precision_takes_over(rng, digits_lost, noise):
     X = conditioned(rng, 15, 3, 10**digits_lost)
     y = X.sum(1) + 10**noise * rng.normal(size=15)
     with mpmath.workdps(80):

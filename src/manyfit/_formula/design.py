@@ -206,11 +206,8 @@ def build(spec: str, data: Any) -> Design:
     if all(name is not None and name not in categories for name in lookups):
         # Plain columns need none of formulaic's copies.
         *names, response = map(str, lookups)
-        X, y, encoder = (
-            _plain_columns(frame, names),
-            numbers(column(frame, response)),
-            Encoder(tuple(names)),
-        )
+        X, y = _plain_columns(frame, names), numbers(column(frame, response))
+        encoder = Encoder(tuple(names))
     else:
         complete, rows = _complete_rows(frame, needed, categories)
         left, right = (_materialise(side, complete) for side in (parsed.lhs, parsed.rhs))

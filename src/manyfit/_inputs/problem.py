@@ -112,10 +112,8 @@ def _clusters(cov_type: Cluster) -> tuple[Argument, int]:
         # Identifiers far apart would need a sum for every number between them.
         values = backend_of(codes.values).to_host(codes.values)
         labels, numbers = np.unique(values, return_inverse=True)
-        codes, count = (
-            codes._replace(operand=Operand(np.where(values < 0, -1, numbers))),
-            len(labels),
-        )
+        codes = codes._replace(operand=Operand(np.where(values < 0, -1, numbers)))
+        count = len(labels)
     return codes, max(count, 1)
 
 

@@ -16,6 +16,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Importing Numba takes as long as NumPy needs for some hundred calls of this many elements.
 FEWEST_FOR_NUMBA = 2**19
+# As in the `fast` extra. Another package may have brought an older one.
+OLDEST_NUMBA = (0, 63)
 
 
 @functools.cache
@@ -47,10 +49,10 @@ def primitive(reference: Function) -> Function:
 @functools.cache
 def _with_numba() -> Backend:
     try:
-        importlib.import_module("numba")
+        version = importlib.import_module("numba").version_info.short
     except ImportError:
         return NUMPY
-    return NumpyBackend(("on_numba", *NUMPY.kernels))
+    return NumpyBackend(("on_numba", *NUMPY.kernels)) if version >= OLDEST_NUMBA else NUMPY
 
 
 def for_size(backend: Backend, elements: int) -> Backend:

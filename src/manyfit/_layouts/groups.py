@@ -200,10 +200,8 @@ class Groups(Visitable):
 
         def of_all(start: Any, size: int) -> Tree:
             data = tree_map(lambda array: backend.slice(array, start, size, -2), self.data)
-            grouping, codes = (
-                self._grouping._replace(model=model),
-                backend.slice(self._codes, start, size, 0),
-            )
+            grouping = self._grouping._replace(model=model)
+            codes = backend.slice(self._codes, start, size, 0)
             rows = GroupRows(backend, grouping, data, codes, self._clean)
             return function(rows, lambda: start + la.arange(backend, size))
 

@@ -15,6 +15,8 @@ def full(backend: Backend, shape: Shape, value: float, dtype: DType) -> Array:
     if backend.on_host and not shape:
         # Arithmetic on scalars is several times faster than on arrays without axes.
         return backend.xp.array(value, dtype)[()]
+    if not value:
+        return backend.xp.zeros(shape, dtype=dtype, device=backend.device)
     return backend.xp.full(shape, value, dtype=dtype, device=backend.device)
 
 

@@ -159,10 +159,8 @@ def total(
     rest, sums = terms.high, []
     for _ in range(-(-bits // gain)):
         coarse = _on_grid(rest, grid)
-        rest, grid = (
-            rest - coarse,
-            xp.maximum(grid * 2.0**-gain, xp.finfo(grid.dtype).smallest_normal),
-        )
+        rest = rest - coarse
+        grid = xp.maximum(grid * 2.0**-gain, xp.finfo(grid.dtype).smallest_normal)
         sums.append(add(coarse))
     return _sum_of([*sums, add(rest + terms.low)])
 

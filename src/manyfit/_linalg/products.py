@@ -35,7 +35,7 @@ def sum(values: Array) -> Array:
 def dot(a: Array, b: Array) -> Array:
     """The sum of `a * b` over the last axis."""
     backend = backend_of(a)
-    if not _is_long(a):
+    if (backend.on_host and a.size < LONGEST_SUM) or not _is_long(a):
         return backend.vecdot(a, b)
     (a_runs, a_rest), (b_runs, b_rest) = _in_runs(a), _in_runs(b)
     return backend.sum(backend.vecdot(a_runs, b_runs)) + backend.vecdot(a_rest, b_rest)

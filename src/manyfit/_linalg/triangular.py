@@ -10,11 +10,8 @@ from manyfit._tree import Array
 def invert_triangle(backend: Backend, upper: Array) -> Array:
     """The inverse of an upper triangular matrix with no zero on its diagonal."""
     xp, k = backend.xp, upper.shape[-1]
-    eye, diagonal, places = (
-        la.eye(backend, k, upper.dtype),
-        la.diagonal(upper),
-        la.arange(backend, k),
-    )
+    eye, diagonal = la.eye(backend, k, upper.dtype), la.diagonal(upper)
+    places = la.arange(backend, k)
 
     def substitute(j: Any, inverse: Array) -> Array:
         column = (eye[j, ...] - la.matvec(inverse, upper[..., j])) / diagonal[..., j, None]

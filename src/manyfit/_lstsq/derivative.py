@@ -119,10 +119,8 @@ def solution_tangent(
     zz, zr, rr = sums[:3]
     if penalty_change is not None:
         first = int(solution.intercept)
-        rows, slopes = (
-            basis[..., first:, :],
-            response.params[..., first:] / response.unit[..., None],
-        )
+        rows = basis[..., first:, :]
+        slopes = response.params[..., first:] / response.unit[..., None]
         zz = _total(zz, penalty_change[..., None, None] * la.matmul(rows.mT, rows))
         zr = _total(zr, -penalty_change[..., None] * la.matvec(rows.mT, slopes))
         rr = _total(rr, penalty_change * la.dot(slopes, slopes))

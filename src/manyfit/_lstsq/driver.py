@@ -53,7 +53,7 @@ def _rss_from_residuals(
     """`unexplained` and the status, for fits whose coefficients passed the check."""
     xp = fits.backend.xp
     # If y has no squares, it is constant or they underflowed. Magnifying it tells which.
-    blank = response.unexplained == 0
+    blank = response.unexplained <= 0
     unit = xp.where(blank, la.precision(xp, fits.model.dtype).smallest, response.unit)
     coefficients = xp.where(blank[..., None], 0.0, shifted_params(design, response))
     rss = fits.reduce(residual_squares, Origins(design.origin, response.origin), coefficients, unit)

@@ -73,7 +73,7 @@ class SharedDesign(Dense):
 
 
 def _orthonormal(alone: Dense, middle: Array, wanted: Array) -> tuple[Array, Change]:
-    """Q without its ones (..., n, p). It is only shifted if it is not `wanted`, or nearly aliased."""
+    """Q without its ones (..., n, p). X is only shifted unless `wanted`, or if nearly aliased."""
     backend, xp, model = alone.backend, alone.backend.xp, alone.model
     rows = Rows(backend, model, alone.data)
     eye = la.eye(backend, model.k, model.dtype)

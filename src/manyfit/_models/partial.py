@@ -12,6 +12,7 @@ from manyfit._backends.blocks import footprint
 from manyfit._data import Data, Model, Operand, has_gaps
 from manyfit._layouts.dense import row_loads
 from manyfit._layouts.rows import Rows
+from manyfit._lstsq.check import rounding_noise
 from manyfit._lstsq.fits import solve
 from manyfit._lstsq.solution import (
     Absorbed,
@@ -21,7 +22,6 @@ from manyfit._lstsq.solution import (
     scaled_residuals,
     shifted_params,
 )
-from manyfit._lstsq.solve import rounding_noise
 from manyfit._models.robust import Covariance, fit_dense
 from manyfit._status import CONSTANT_Y, VOID
 from manyfit._tree import Array, batch_shape
@@ -97,20 +97,17 @@ def _remainder(backend: Backend, model: Model, data: Data) -> tuple[Solution, Ar
 def _is_aliased(
     backend: Backend, model: Model, data: Data, solution: Solution, exact: bool
 ) -> Array:
-    """Whether y would be, as one more column. All is in units of y, times the coefficients."""
+    """Whether y would be, as one more column. Columns are taken times their coefficients."""
     design, response = solution[:2]
     rows, unit = Rows(backend, model, data._replace(y=None)), response.unit[..., None]
     norms, origin = la.norm(rows.whitened(rows.x(design.origin))), None
-    terms = la.join([shifted_params(design, response) * norms / unit, unit / unit])
-    squares = terms * terms
+    terms = la.join([shifted_params(design, response) * norms, unit]) / unit
     if design.origin is not None and response.origin is not None:
         origin = la.join([design.origin * response.params[..., 1:], response.origin[..., None]])
-        origin, squares = (
-            origin * norms[..., :1] / unit,
-            la.with_first(squares, unit[..., 0] / unit[..., 0]),
-        )
+        origin = origin * norms[..., :1] / unit
     columns = model._replace(exact=(*model.exact, exact))
-    return response.unexplained <= la.sum(rounding_noise(backend, columns, squares, origin))
+    noise = rounding_noise(backend, columns, terms * terms, origin, 1.0)
+    return response.unexplained <= la.sum(noise)
 
 
 def _projected(backend: Backend, model: Model, data: Data) -> Solution:

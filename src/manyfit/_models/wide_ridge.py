@@ -8,9 +8,9 @@ from manyfit._data import Data, Model, Operand
 from manyfit._layouts.dense import row_loads
 from manyfit._layouts.products import heaviest_row
 from manyfit._layouts.rows import Rows
+from manyfit._lstsq.check import least_penalty
 from manyfit._lstsq.fits import solve
 from manyfit._lstsq.solution import Design, unshift
-from manyfit._lstsq.solve import least_penalty
 from manyfit._models.ridge import Errors, RidgeSolution
 from manyfit._status import CONSTANT_Y, INVALID, NONFINITE, RANK_DEFICIENT, TOO_FEW_ROWS, VOID
 from manyfit._tree import Array, batch_shape

@@ -82,10 +82,8 @@ class Result:
     def _read(self, reading: "Reading", *arguments: Any) -> Any:
         """Compute something from this result and arrays that have the same batch axes."""
         anchor = self._anchor
-        backend, ndim = (
-            backend_of(anchor, *leaves(arguments)) if arguments else backend_of(anchor),
-            anchor.ndim,
-        )
+        backend = backend_of(anchor, *leaves(arguments)) if arguments else backend_of(anchor)
+        ndim = anchor.ndim
         return tree_map(la.export, backend.run(read, (reading, ndim), ndim, self._tree, *arguments))
 
     def broadcast(self) -> Self:

@@ -8,13 +8,13 @@ from manyfit._kernels.on_numba.dense import (
     residual_squares,
     response_products,
 )
-from manyfit._kernels.on_numba.ragged import (
+from manyfit._kernels.on_numba.groups import (
     group_cross_products,
     group_doubled_products,
     group_ranges,
     group_residual_squares,
-    window_products,
 )
+from manyfit._kernels.on_numba.windows import window_products
 
 __all__ = [
     "cross_products", "doubled_products", "group_cross_products", "group_doubled_products",

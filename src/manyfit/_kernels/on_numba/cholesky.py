@@ -19,7 +19,7 @@ from manyfit._tree import Array, leaves
 
 @kernel
 def _solve(kind: Lanes) -> Any:
-    plain, width, size = kind.plain, kind.width, kind.parts * memory.VECTOR_BYTES
+    plain, width, size = kind.plain, kind.width, kind.parts * memory.SIZE
 
     def solve(
         space: int, xx: Array, xy: Array, yy: Array, floors: Array, found: Array, b: Array

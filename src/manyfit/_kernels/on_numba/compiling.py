@@ -44,8 +44,7 @@ def kernel(make: Callable[..., tuple[Callable[..., None], tuple[Any, ...]]]) -> 
     A function of integers alone gets an `address`, by which other kernels can call it.
     """
 
-    @functools.cache
-    def compiled(*constants: Any) -> Any:
+    def build(constants: tuple[Any, ...]) -> Any:
         function, arguments = make(*constants)
         for cell in function.__closure__ or ():
             if isinstance(cell.cell_contents, types.Type):
@@ -64,5 +63,13 @@ def kernel(make: Callable[..., tuple[Callable[..., None], tuple[Any, ...]]]) -> 
         except (RuntimeError, OSError):
             # Neither the package's folder nor the user's cache can be written to.
             return compile_(types.void(*arguments))(function)
+
+    built: dict[tuple[Any, ...], Any] = {}
+
+    def compiled(*constants: Any) -> Any:
+        if constants not in built:
+            # Threads that race both compile, and then both use the one that is kept.
+            built.setdefault(constants, build(constants))
+        return built[constants]
 
     return compiled

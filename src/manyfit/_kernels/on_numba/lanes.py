@@ -194,11 +194,6 @@ def rounded(a: Any) -> list[_Vector]:
 
 
 @arithmetic(lambda a: a)
-def root_of_magnitude(a: Any) -> list[_Vector]:
-    return [a[0].call("fabs").call("sqrt")]
-
-
-@arithmetic(lambda a: a)
 def magnitude(a: Any) -> list[_Vector]:
     return [a[0].call("fabs")]
 
@@ -248,7 +243,7 @@ def anywhere(context: Any, builder: Any, signature: Any, mask: Any) -> Any:
 
 
 @builtin(lambda a: types.UniTuple(a, 2))
-def fraction_and_exponent(context: Any, builder: Any, signature: Any, value: Any) -> Any:
+def split_exponent(context: Any, builder: Any, signature: Any, value: Any) -> Any:
     """A normal number's magnitude as f 2ᵉ, with f from 1 to 2."""
     kind = signature.args[0]
     digits, bias = (23, 127) if kind.scalar == types.float32 else (52, 1023)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import binding, ir
-from numba import from_dtype, types
+from numba import config, from_dtype, types
 from numba.core import cgutils
 
 from manyfit._data import Number
@@ -16,18 +16,20 @@ from manyfit._kernels.on_numba.lanes import ADDRESS, INT, Lanes, builtin, call, 
 from manyfit._linalg.doubled import Doubled
 from manyfit._tree import Array, DType, Shape, leaves
 
-VECTOR_BYTES = 64 if binding.get_host_cpu_features().get("avx512f") else 32
+_FEATURES = config.CPU_FEATURES or binding.get_host_cpu_features().flatten()
+# The bytes in a vector.
+SIZE = 64 if "+avx512f" in _FEATURES else 32
 BYTE = ir.IntType(8).as_pointer()
 
 
 def lanes_of(dtype: DType, parts: int = 1) -> Lanes:
-    return Lanes(from_dtype(dtype), VECTOR_BYTES // dtype.itemsize, parts)
+    return Lanes(from_dtype(dtype), SIZE // dtype.itemsize, parts)
 
 
 def workspace(vectors: int) -> Array:
     """Zeroed bytes that are aligned for so many vectors."""
-    memory = np.zeros((vectors + 1) * VECTOR_BYTES, np.uint8)
-    return memory[-memory.ctypes.data % VECTOR_BYTES :]
+    memory = np.zeros((vectors + 1) * SIZE, np.uint8)
+    return memory[-memory.ctypes.data % SIZE :]
 
 
 def new_planes(kind: Lanes, rows: int, columns: int, fits: int) -> Array:
@@ -133,11 +135,8 @@ def load(context: Any, builder: Any, signature: Any, _: Any, __: Any, address: A
 @builtin(lambda kind, stored, addresses, offset: kind.instance_type)
 def gather(context: Any, builder: Any, signature: Any, _: Any, __: Any, *where: Any) -> Any:
     """The value at an offset from each lane's address."""
-    kind, stored, (addresses, offset) = (
-        signature.return_type,
-        signature.args[1].instance_type,
-        where,
-    )
+    kind, stored = signature.return_type, signature.args[1].instance_type
+    (addresses, offset) = where
     values = Lanes(stored, kind.width).vector(None)
     for lane in range(kind.width):
         address = builder.add(builder.load(builder.gep(addresses, [INT(lane)])), offset)
@@ -158,10 +157,13 @@ def prefetch(context: Any, builder: Any, signature: Any, address: Any) -> None:
     _prefetch(builder, address)
 
 
-@builtin(lambda stored, addresses, offset, ahead, target, start: types.none)
+@builtin(lambda stored, addresses, offset, ahead, target, places: types.none)
 def transpose(context: Any, builder: Any, signature: Any, _: Any, *arguments: Any) -> None:
-    """What `gather` gives for as many adjacent values as there are lanes, to `target[start:]`."""
-    addresses, offset, ahead, target, start = arguments
+    """What `gather` gives for as many adjacent values as there are lanes, to `target`.
+
+    `places` is the address of their indexes there. Memory `ahead` of them is prefetched.
+    """
+    addresses, offset, ahead, target, indexes = arguments
     stored, kind, rows = signature.args[0].instance_type, signature.args[4].dtype, []
     for lane in range(kind.width):
         address = builder.add(builder.load(builder.gep(addresses, [INT(lane)])), offset)
@@ -175,7 +177,8 @@ def transpose(context: Any, builder: Any, signature: Any, _: Any, *arguments: An
         pairs = zip(rows[:half], rows[half:], strict=True)
         rows = [builder.shuffle_vector(a, b, places(order)) for a, b in pairs for order in woven]
     for i, row in enumerate(rows):
-        builder.store(row, builder.gep(target, [builder.add(start, ADDRESS(i))]))
+        index = builder.gep(builder.inttoptr(indexes, ADDRESS.as_pointer()), [ADDRESS(i)])
+        builder.store(row, builder.gep(target, [builder.load(index)]))
 
 
 @builtin(lambda function, arguments: types.none)

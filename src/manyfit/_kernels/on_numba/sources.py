@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from manyfit._data import Data, Index, Model, Operand
+from manyfit._data import Data, Index, Model, Operand, Origins
 from manyfit._linalg import precision
 from manyfit._tree import Array, DType, Shape
 
@@ -41,3 +41,17 @@ def addresses(array: Array, batch: Shape, index: Index = None) -> Array:
         else:
             found = (found[:, None] + np.arange(size) * stride).ravel()
     return found
+
+
+def arrays_of(data: Data) -> list[Array]:
+    """X, y, the weights and then all masks."""
+    masks = [operand.missing for operand in data.operands if operand.missing is not None]
+    return [operand.values for operand in data.operands] + masks
+
+
+def residual_inputs(origins: Origins, b: Array, unit: Array) -> list[Array]:
+    """The origins of X and y, the slopes, the level at the origin, and the unit, each (..., c)."""
+    if origins.y is None:
+        nothing = np.zeros_like(b[..., :1])
+        return [np.zeros_like(b), nothing, b, nothing, unit[..., None]]
+    return [origins.x, origins.y[..., None], b[..., 1:], b[..., :1], unit[..., None]]

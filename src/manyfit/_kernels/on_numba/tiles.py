@@ -14,6 +14,7 @@ from manyfit._kernels.on_numba import memory
 from manyfit._kernels.on_numba.compiling import kernel
 from manyfit._kernels.on_numba.lanes import Lanes, where
 from manyfit._kernels.on_numba.memory import (
+    SIZE,
     at_address,
     gather,
     load,
@@ -22,138 +23,117 @@ from manyfit._kernels.on_numba.memory import (
     transpose,
     zero,
 )
-from manyfit._kernels.on_numba.sources import addresses, stored_type
-from manyfit._tree import Array, DType, Shape
+from manyfit._kernels.on_numba.sources import addresses, arrays_of, stored_type
+from manyfit._tree import Array, DType
 
 # A tile should fit the fastest cache, and its sums are added term by term.
-TILE_ROWS = 32
+ROWS = 32
 # The next fits are fetched while these are summed, if they take no more than this.
 CACHE_BYTES = 2**18
 
-# A plan is an array of integers. It begins with these, of which `RAW` is where a tile's values go
-# and `WEIGHTS` where its weights do, with 0 on removed rows.
-STAGE, N, ROWS, FITS, VALUES, MASKS, WEIGHTED, OMIT, RAW, WEIGHTS, SOURCES, COLUMNS = range(12)
-# Then come `SOURCES` records of these. The columns of a source's array make one or more runs.
-LOADER, ADDRESSES, RUNS, RUN_STRIDE, PER_ROW, ROW_STRIDE, STEP, TARGET, AHEAD, RECORD = range(10)
-# From `COLUMNS` on, each column has its start and step in `RAW`: values, masks and then weights.
-FIRST_SOURCE = COLUMNS + 1
+# A plan is an array of integers that begins with these. `run(plan[READ], (plan's address, first
+# fit, first row))` fills `TILE`, in which column j begins at j * ROWS. The first column has the
+# weights, with 0 on removed rows. Then come the columns of `arrays_of`.
+READ, TILE, N, FITS, VALUES, WEIGHTED, MASKS, OMIT, SOURCES, HEADER = range(10)
+# A record of these follows for each array. Its values on some rows make one or more evenly spaced
+# runs, and `PLACES` says where in the tile each value goes.
+COPY, ADDRESSES, PLACES, RUNS, RUN_STRIDE, PER_ROW, ROW_STRIDE, STEP, AHEAD, RECORD = range(10)
 
 
 @kernel
-def _loader(kind: Lanes, dtype: DType) -> Any:
+def _copy(kind: Lanes, dtype: DType) -> Any:
     stored, width, size = from_dtype(dtype), kind.width, dtype.itemsize
 
-    def copy(lanes: int, offset: int, count: int, step: int, ahead: int, address: int) -> None:
-        starts, target = at_address(types.int64, lanes), at_address(kind, address)
+    def copy(
+        lanes: int, offset: int, count: int, step: int, ahead: int, tile: int, to: int
+    ) -> None:
+        starts, values = at_address(types.int64, lanes), at_address(kind, tile)
         if step == size and count >= width:
             for i in range(0, count, width):
-                place = min(i, count - width)
-                transpose(stored, starts, offset + place * size, ahead, target, place)
+                at = min(i, count - width)
+                transpose(stored, starts, offset + at * size, ahead, values, to + 8 * at)
             return
-        apart = False
+        apart, places = False, at_address(types.int64, to)
         for lane in range(width):
             apart |= starts[lane] != starts[0] + lane * size
         for i in range(count):
             # The next fits may begin in the same cache line as these end.
             prefetch(starts[0] + offset + i * step + 3 * ahead)
             if apart:
-                target[i] = gather(kind, stored, starts, offset + i * step)
+                values[places[i]] = gather(kind, stored, starts, offset + i * step)
             else:
-                target[i] = load(kind, stored, starts[0] + offset + i * step)
+                values[places[i]] = load(kind, stored, starts[0] + offset + i * step)
 
-    return copy, (types.int64,) * 6
+    return copy, (types.int64,) * 7
 
 
 @kernel
-def _stage(kind: Lanes) -> Any:
-    width, size = kind.width, memory.VECTOR_BYTES
+def _read(kind: Lanes) -> Any:
+    width = kind.width
 
-    def stage(address: int, first: int, start: int, count: int) -> None:
+    def read(address: int, first: int, start: int) -> None:
         plan = at_address(types.int64, address)
+        rows, last, tile = min(ROWS, plan[N] - start), plan[FITS] - 1, at_address(kind, plan[TILE])
         for number in range(plan[SOURCES]):
-            source = at_address(types.int64, address + 8 * (FIRST_SOURCE + number * RECORD))
-            starts, last = at_address(types.int64, source[ADDRESSES]), plan[FITS] - 1
-            ahead = source[AHEAD] or starts[min(first + width, last)] - starts[first]
+            source = at_address(types.int64, address + 8 * (HEADER + number * RECORD))
+            starts = at_address(types.int64, source[ADDRESSES])
             lanes = source[ADDRESSES] + 8 * first
+            ahead = source[AHEAD] or starts[min(first + width, last)] - starts[first]
             if first + width > plan[FITS]:
-                # Lanes past the last fit read it again.
-                lanes = plan[WEIGHTS] - 2 * size
+                # Lanes past the last fit read it again. There is room for them before the tile.
+                lanes = plan[TILE] - 2 * SIZE
                 for lane in range(width):
                     at_address(types.int64, lanes)[lane] = starts[min(first + lane, last)]
             for i in range(source[RUNS]):
                 offset = start * source[ROW_STRIDE] + i * source[RUN_STRIDE]
-                target = source[TARGET] + i * plan[ROWS] * size
-                run(
-                    source[LOADER],
-                    (lanes, offset, count * source[PER_ROW], source[STEP], ahead, target),
-                )
+                count, to = rows * source[PER_ROW], source[PLACES] + 8 * i * ROWS
+                run(source[COPY], (lanes, offset, count, source[STEP], ahead, plan[TILE], to))
 
-        raw, weights = at_address(kind, plan[RAW]), at_address(kind, plan[WEIGHTS])
-        columns = at_address(types.int64, address + 8 * plan[COLUMNS])
-        values, masks = plan[VALUES], plan[MASKS]
-        for row in range(count if plan[WEIGHTED] + plan[OMIT] + masks else 0):
-            weight = raw[columns[2 * (values + masks)] + row] if plan[WEIGHTED] else zero(kind) + 1
-            for j in range(values, values + masks):
-                weight = where(raw[columns[2 * j] + row * columns[2 * j + 1]] != 0, 0, weight)
-            for j in range(values * plan[OMIT]):
-                value = raw[columns[2 * j] + row * columns[2 * j + 1]]
-                weight = where((value != value) | (weight != weight), 0, weight)
-            weights[row] = weight
+        weights = 1 + plan[VALUES]
+        masks = weights + plan[WEIGHTED]
+        for row in range(rows if plan[WEIGHTED] + plan[MASKS] + plan[OMIT] else 0):
+            weight = tile[weights * ROWS + row] if plan[WEIGHTED] else zero(kind) + 1
+            for j in range(masks, masks + plan[MASKS]):
+                weight = where(tile[j * ROWS + row] != 0, 0, weight)
+            for j in range(1, masks * plan[OMIT]):
+                weight = where(tile[j * ROWS + row] != tile[j * ROWS + row], 0, weight)
+            tile[row] = weight
 
-    return stage, (types.int64,) * 4
+    return read, (types.int64,) * 3
 
 
 class Tiles:
-    """The plan for reading `n` rows of each fit, from each of the rows at `starts`."""
+    """The plan for reading `n` rows of each fit at `index`, from each of the rows at `starts`."""
 
-    def __init__(
-        self, model: Model, data: Data, batch: Shape, index: Index, starts: Array, n: int
-    ) -> None:
-        kind, values = memory.lanes_of(model.dtype), [op.values for op in (*data.x, data.y) if op]
-        masks = [op.missing for op in data.operands if op.missing is not None]
-        arrays = values + masks + ([data.weights.values] if data.weights else [])
-        width = sum(array.shape[-1] for array in arrays)
-        self.rows = rows = min(n, TILE_ROWS)
-        # Two vectors for the addresses of the last lanes, then the weights, then the values.
-        self._raw = memory.workspace((width + 1) * rows + 2)[2 * memory.VECTOR_BYTES :]
-        self._raw[: rows * memory.VECTOR_BYTES].view(model.dtype)[:] = 1
-        weights_at = self._raw.ctypes.data
-        raw_at = weights_at + rows * memory.VECTOR_BYTES
-
-        sources: list[int] = []
-        columns: list[int] = []
-        self._addresses = []
+    def __init__(self, model: Model, data: Data, index: Index, starts: Array, n: int) -> None:
+        kind, arrays, batch = memory.lanes_of(model.dtype), arrays_of(data), data.batch
+        width = 1 + sum(a.shape[-1] for a in arrays)
+        values = sum(op.values.shape[-1] for op in (*data.x, data.y) if op)
+        tile = memory.workspace(2 + width * ROWS)[2 * SIZE :]
+        tile[: ROWS * SIZE].view(model.dtype)[:] = 1
+        # The plan holds only addresses, so this keeps their arrays alive.
+        self._arrays, records, column = [tile], [], 1
         for array in (array for array in arrays if array.shape[-1]):
             count, (row_stride, stride) = array.shape[-1], array.strides[-2:]
-            found = addresses(array, batch, index)
+            fits = addresses(array, batch, index)
             if len(starts) > 1 or starts[0]:
-                found = (found[:, None] + starts * row_stride).ravel()
-            self.fits = len(found)
-            self._addresses.append(found)
-            start, near = len(columns) // 2 * rows, abs(row_stride) < memory.VECTOR_BYTES * count
-            ahead = (
-                rows * row_stride if near and n * abs(row_stride) * kind.width > CACHE_BYTES else 0
-            )
+                fits = (fits[:, None] + starts * row_stride).ravel()
+            places = np.arange(column * ROWS, (column := column + count) * ROWS)
+            runs = [count, stride, 1, row_stride, row_stride]
             if count > 1 and row_stride == count * stride:
-                layout = [1, 0, count, row_stride, stride]
-                columns += [entry for j in range(count) for entry in (start + j, count)]
-            else:
-                layout = [count, stride, 1, row_stride, row_stride]
-                columns += [entry for j in range(count) for entry in (start + j * rows, 1)]
-            loader, lanes = (
-                _loader(kind, stored_type(array)).address,
-                self._addresses[-1].ctypes.data,
-            )
-            sources += [loader, lanes, *layout, raw_at + start * memory.VECTOR_BYTES, ahead]
+                runs = [1, 0, count, row_stride, stride]
+                places = places.reshape(count, ROWS).T.ravel()
+            long = SIZE * count > abs(row_stride) > CACHE_BYTES / (n * kind.width)
+            self._arrays += [fits, places]
+            records += [
+                _copy(kind, stored_type(array)).address,
+                fits.ctypes.data,
+                places.ctypes.data,
+            ]
+            records += [*runs, ROWS * row_stride * long]
 
-        widths = [sum(array.shape[-1] for array in group) for group in (values, masks)]
-        header = [_stage(kind).address, n, rows, self.fits, *widths, data.weights is not None]
-        header += [
-            model.omit,
-            raw_at,
-            weights_at,
-            len(sources) // RECORD,
-            FIRST_SOURCE + len(sources),
-        ]
-        self._plan = np.array(header + sources + columns, np.int64)
+        self.fits, weighted = len(fits), int(data.weights is not None)
+        header = [_read(kind).address, tile.ctypes.data, n, self.fits, values, weighted]
+        header += [width - 1 - values - weighted, model.omit, len(records) // RECORD]
+        self._plan = np.array(header + records, np.int64)
         self.address = self._plan.ctypes.data
