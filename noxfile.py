@@ -9,7 +9,17 @@ import nox
 nox.needs_version = ">=2025.2.9"
 nox.options.default_venv_backend = "uv|virtualenv"
 nox.options.reuse_venv = "yes"
-nox.options.sessions = ["lint", "types", "numpy", "numba", "strict", "jax", "examples", "docs", "package"]
+nox.options.sessions = [
+    "lint",
+    "types",
+    "numpy",
+    "numba",
+    "strict",
+    "jax",
+    "examples",
+    "docs",
+    "package",
+]
 
 PROJECT = nox.project.load_toml("pyproject.toml")
 ADAPTERS = "plot,tables,xarray,dask"

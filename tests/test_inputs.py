@@ -158,3 +158,7 @@ def test_public_names():
         "plot",
         "xarray",
     }
+
+
+def test_a_numpy_fit_predicts_on_another_back_end(xp):
+    close(xp.call(mf.line(X5, Y5).predict, np.array([0.0, 10])), [0.5, 13.5])

@@ -53,11 +53,11 @@ class JaxBackend(Backend):
         return cls(next(iter(devices)).platform == "cpu", len(devices) > 1)
 
     @property
-    def default_float(self) -> DType:  # type: ignore[override]
+    def default_float(self) -> DType:
         return jax.dtypes.canonicalize_dtype(np.float64)
 
     @property
-    def default_int(self) -> DType:  # type: ignore[override]
+    def default_int(self) -> DType:
         return jax.dtypes.canonicalize_dtype(np.int64)
 
     @property
@@ -262,7 +262,7 @@ class JaxBackend(Backend):
         if reduction == "sum":
             if jnp.issubdtype(values.dtype, jnp.floating):
                 rows = rows.astype(self.default_float)
-            reduce = sum_in_lanes if rows.dtype == self.float32 else jax.ops.segment_sum  # type: ignore[assignment]
+            reduce = sum_in_lanes if rows.dtype == self.float32 else jax.ops.segment_sum
         return jnp.moveaxis(reduce(rows, codes, count), 0, -1).astype(values.dtype)
 
     def matmul(self, a: Array, b: Array) -> Array:

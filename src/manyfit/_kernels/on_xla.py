@@ -137,7 +137,8 @@ def _tall_gram(
     if whole == n:
         return total
     rest = [(values[..., whole:], shift) for values, shift in blocks]
-    return total + _wide_gram(backend, rest, ones, tree_map(lambda a: a[..., whole:], scaling))
+    last: Array = _wide_gram(backend, rest, ones, tree_map(lambda a: a[..., whole:], scaling))
+    return total + last
 
 
 def _is_fusable(backend: Any, a: Array, b: Array) -> bool:

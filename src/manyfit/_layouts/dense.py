@@ -17,6 +17,8 @@ from manyfit._tree import Array, DType, Shape, Tree, joint_shape, tree_map
 
 # The temporaries of the k x k algebra, in matrices per fit.
 SOLVE_SIZE = 3.0
+# Those of arithmetic on pairs, in copies of the rows.
+PAIR_SIZE = 4
 
 
 def row_loads(data: Data, rows: float) -> list[Load]:
@@ -67,8 +69,8 @@ class Dense(Visitable):
     @property
     def size(self) -> float:
         """The elements that one fit's rows and algebra take."""
-        # Numba's kernels copy no rows, which then count only for the time that they take.
-        rows = self.length / 16 if "on_numba" in self.backend.kernels else self.length
+        # On the host, rows are copied a few fits at a time, and count only for their time.
+        rows = self.length / 16 if self.backend.on_host else self.length
         return (self.model.k + 1) * (rows + 2 * self.model.k)
 
     def _block(self, start: Any, size: int) -> Data:
@@ -76,9 +78,9 @@ class Dense(Visitable):
             return self.data
         return tree_map(lambda array: self.backend.slice(array, start, size, -2), self.data)
 
-    def _rows(self, model: Model, data: Data) -> Rows:
-        if self._index is not None or model.axis != -1:
-            data = tree_map(lambda array: self.backend.gather(array, self._index), data)
+    def _rows(self, model: Model, data: Data, index: Index) -> Rows:
+        if index is not None or model.axis != -1:
+            data = tree_map(lambda array: self.backend.gather(array, index), data)
         return Rows(self.backend, model, data, self._clean)
 
     def reduce(self, primitive: Callable[..., Tree], *arguments: Any, dtype: DType = None) -> Tree:
@@ -88,17 +90,25 @@ class Dense(Visitable):
         def part(start: Any, size: int) -> Tree:
             data = self._block(start, size)
             result = fused(primitive.__name__, backend, model, data, self._index, *arguments)
-            return primitive(self._rows(model, data), *arguments) if result is None else result
+            if result is not None:
+                return result
 
-        length = self.length
-        if primitive is products.doubled_products and length < self.data.n:
-            # Arithmetic on pairs has many temporaries.
+            def of_fits(index: Index, *arguments: Any) -> Tree:
+                return primitive(self._rows(model, data, index), *arguments)
+
+            if not (backend.on_host and self._index):
+                return of_fits(self._index, *arguments)
+            loads = [(self._index[0].shape, (PAIR_SIZE if paired else 2) * size * (model.k + 1))]
+            return backend.map_blocks(of_fits, (self._index, *arguments), loads, model.dtype)
+
+        length, paired = self.length, primitive is products.doubled_products
+        if paired and length < self.data.n:
             length = products.block_length(self.data.n, max(FEWEST_ROWS, length / 8))
         return products.fold_rows(backend, primitive, part, self.data.n, length)
 
     def origins(self) -> Origins:
         middle = self._block((self.data.n - self.length) // 2, self.length)
-        return products.heaviest_row(self._rows(self.model, middle))
+        return products.heaviest_row(self._rows(self.model, middle, self._index))
 
     def _loads(self) -> list[Load]:
         """The working arrays of summing the products."""
@@ -111,7 +121,7 @@ class Dense(Visitable):
         plain = data.weights is None and not has_gaps(model, data) and len(data.x) == 1
         if fused("fuses_columns", self.backend, model, data):
             return [] if plain else [(designs, length * (2 + model.k / 4))]
-        return row_loads(data, length) + [(designs, length * model.k)] * (not plain)
+        return [(designs, length * model.k)]
 
     def _in_blocks(self, primitive: Callable[..., Sums], x_origin: Array | None) -> Sums:
         def of_block(data: Data, x_origin: Array | None) -> Sums:

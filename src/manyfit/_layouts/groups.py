@@ -100,7 +100,7 @@ class GroupRows(Rows):
         pairs = la.asarray(backend, np.array(np.triu_indices(z.shape[0])), backend.default_int)
         for start in range(0, pairs.shape[1], MOST_PAIRS):
             some = backend.slice(pairs, start, min(MOST_PAIRS, pairs.shape[1] - start), 1)
-            a, b = (tree_map(lambda v, at=some[i, :]: backend.take(v, at, 0), z) for i in (0, 1))  # type: ignore[misc]
+            a, b = (tree_map(lambda v, at=some[i, :]: backend.take(v, at, 0), z) for i in (0, 1))
             sums.append(doubled.total(a * b, self._sums, lambda v: self.spread(v.mT)))
         return tree_map(lambda *v: la.symmetric(backend.xp.concat(v), z.shape[0]), *sums)
 

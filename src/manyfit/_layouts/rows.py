@@ -148,7 +148,7 @@ class Rows:
 
     def counted(self) -> Counts:
         """What each row adds to the counts."""
-        if self.weights is None:
+        if self._signed_weights is None:
             return Counts(self.keep)
         logs = self.backend.xp.log(self.masked(self.weights, 1.0))
         return Counts(self.keep, logs, self._signed_weights < 0)
@@ -210,10 +210,13 @@ class Rows:
         backend, xp = self.backend, self.backend.xp
         high = columns.shifted(backend, [(values, None) for values, _ in parts], ones)
         # A compiler that knows the values would cancel the error-free steps.
-        high, low = backend.barrier(high), xp.zeros_like(high)
+        high, low = backend.barrier(high), None
         if origin is not None:
-            high, low = doubled.two_sum(high, -self.spread(origin))
-        result = doubled.Doubled(high, low)
+            # No retained value is smaller than its origin, so three steps give the error.
+            shift = self.spread(origin)
+            difference = high - shift
+            high, low = difference, (high - difference) - shift
+        result = doubled.Doubled(high, xp.zeros_like(high) if low is None else low)
         if any(rest is not None for _, rest in parts):
             rests = [xp.zeros_like(values) if rest is None else rest for values, rest in parts]
             result = result + la.pad(la.stack(rests), int(ones), -2, before=True)

@@ -58,13 +58,13 @@ class Doubled(NamedTuple):
     def dtype(self) -> DType:
         return self.high.dtype
 
-    def __getitem__(self, key: Any) -> "Doubled":  # type: ignore[override]
+    def __getitem__(self, key: Any) -> "Doubled":
         return Doubled(self.high[key], self.low[key])
 
     def __neg__(self) -> "Doubled":
         return Doubled(-self.high, -self.low)
 
-    def __add__(self, other: Number) -> "Doubled":  # type: ignore[override]
+    def __add__(self, other: Number) -> "Doubled":
         if isinstance(other, Doubled):
             high, error = two_sum(self.high, other.high)
             return normalised(high, error + (self.low + other.low))
@@ -74,7 +74,7 @@ class Doubled(NamedTuple):
     def __sub__(self, other: Number) -> "Doubled":
         return self + -other
 
-    def __mul__(self, other: Number) -> "Doubled":  # type: ignore[override]
+    def __mul__(self, other: Number) -> "Doubled":
         if isinstance(other, Doubled):
             high, error = two_product(self.high, other.high)
             return Doubled(high, error + (self.high * other.low + self.low * other.high))
@@ -174,16 +174,18 @@ def _sum_of(terms: list[Array]) -> Doubled:
     return normalised(high, low)
 
 
-def _slices(columns: Doubled, bits: int) -> tuple[list[Array], list[Array], Array]:
-    """Three slices of `bits` bits; what is left before each and after all; and their unit."""
+def _slices(columns: Doubled, step: float) -> tuple[list[Array], list[Array], Array]:
+    """Three digits to the base `step`; what follows the last two; and the first one's unit."""
     xp = backend_of(columns.high).xp
-    unit = 2 * power_of_two(xp.max(xp.abs(columns.high), axis=-1, keepdims=True))
-    (rest, low), slices, rests = scaled(columns, 1 / unit), [], []
-    for i in range(1, 4):
-        rests.append(rest + low)
-        slices.append(_on_grid(rest, 2.0 ** (-i * bits)))
-        rest = rest - slices[-1]
-    return slices, [*rests, rest + low], unit
+    unit = power_of_two(xp.max(xp.abs(columns.high), axis=-1, keepdims=True)) * (2 / step)
+    (rest, low), digits, rests = scaled(columns, 1 / unit), [], []
+    for place in range(3):
+        digits.append(xp.round(rest))
+        rest = rest - digits[-1]
+        if place:
+            rests.append(rest + low * step**place)
+        rest = rest * step if place < 2 else rest
+    return digits, rests, unit
 
 
 def cross(a: Number, b: Number) -> Number:
@@ -206,10 +208,23 @@ def cross(a: Number, b: Number) -> Number:
         sums = cross(left, left if b is a else tree_map(in_runs, b))
         return total(tree_map(lambda part: xp.moveaxis(part, -3, -1), sums))
 
-    sliced = _slices(a, -(-bits // 3))
-    (s, _, s_unit), (t, t_rests, t_unit) = sliced, sliced if b is a else _slices(b, -(-bits // 3))
-    levels = [[products.cross(s[i], t[level - i]) for i in range(level + 1)] for level in range(3)]
-    levels.append(
-        [products.cross(part, t_rests[3 - i]) for i, part in enumerate([*s, sliced[1][3]])]
+    step = 2.0 ** -(-bits // 3)
+    s, s_rests, s_unit = sliced = _slices(a, step)
+    t, t_rests, t_unit = sliced if b is a else _slices(b, step)
+
+    def both(s_early: Array, t_late: Array, t_early: Array, s_late: Array) -> Array:
+        product = products.cross(s_early, t_late)
+        return product + (product.mT if b is a else products.cross(s_late, t_early))
+
+    rest = (
+        both(s[0], t_rests[1], t[0], s_rests[1])
+        + both(s[1], t_rests[0], t[1], s_rests[0])
+        + products.cross(s_rests[0], t_rests[0])
     )
-    return scaled(_sum_of([sum(terms[1:], terms[0]) for terms in levels]), s_unit * t_unit.mT)
+    levels = [
+        products.cross(s[0], t[0]),
+        both(s[0], t[1], t[0], s[1]) / step,
+        (both(s[0], t[2], t[0], s[2]) + products.cross(s[1], t[1])) / step**2,
+        rest / step**2,
+    ]
+    return scaled(_sum_of(levels), s_unit * t_unit.mT)

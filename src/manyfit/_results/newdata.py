@@ -78,7 +78,7 @@ def on_new_rows(
     backend = backend_of(result._anchor, tail, *(item.values for item, _ in items))
     tree = result._tree
     if backend is not result._backend and result._backend is backend_of():
-        tree = tree_map(backend.asarray, tree)
+        tree = tree_map(lambda array: la.asarray(backend, array), tree)
     dtype = working_dtype(backend, [dtype])
     operands = tuple(on_backend(backend, item.operand, dtype) for item, _ in items)
     tail = None if tail is None else la.asarray(backend, tail, dtype)

@@ -53,9 +53,9 @@ def kernel(make: Callable[..., tuple[Callable[..., None], tuple[Any, ...]]]) -> 
         function.__name__ = function.__qualname__ = (
             f"{make.__name__}_{zlib.crc32(repr(constants).encode(), _SOURCES):x}"
         )
-        options = {"error_model": "numpy", "_nrt": False}
+        options: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
         if set(arguments) == {types.int64}:
-            compile_ = functools.partial(numba.cfunc, **options)
+            compile_: Any = functools.partial(numba.cfunc, **options)
         else:
             compile_ = functools.partial(numba.njit, nogil=True, no_cfunc_wrapper=True, **options)
         try:

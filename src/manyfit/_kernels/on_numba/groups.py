@@ -57,7 +57,7 @@ def _groups(form: Format, task: int, parts: int, chooses: bool, ranged: bool) ->
     ) -> None:
         row, z, count = registers(a_row), registers(a_shifted_row), np.uint64(len(states))
         for start in range(0, len(codes), PICKED_ROWS):
-            found = 0
+            found: Any = 0
             for i in range(start, min(start + PICKED_ROWS, len(codes))):
                 slot = codes[np.uint64(i)] - first
                 if not ranged:
@@ -144,7 +144,7 @@ def _by_group(
     function = _groups(Format.of(model, data), task, *how, bool(ranged))
     picked = np.zeros((PICKED_ROWS + AHEAD, 2), np.int64)
     for at in range(0, data.n, MOST_ROWS):
-        block = tree_map(lambda array, at=at: array[at : at + MOST_ROWS], data)  # type: ignore[misc]
+        block = tree_map(lambda array, at=at: array[at : at + MOST_ROWS], data)
         function(
             column_table(block), codes[at : at + MOST_ROWS], table, first, picked, states, totals
         )
@@ -156,9 +156,9 @@ def _group_sums(rows: Any, origins: Origins, scales: Scales | None) -> Sums | No
     count = groups if index is None else len(index[0])
     m = model.k + 1
     parts = 1 if scales is None else 2
-    given = (
-        [np.zeros((count, data.p + 1))] if origins.x is None else [origins.x, origins.y[:, None]]
-    )
+    given = [np.zeros((count, data.p + 1))]
+    if origins.x is not None and origins.y is not None:
+        given = [origins.x, origins.y[:, None]]
     given += [] if scales is None else [1 / scales.x, 1 / scales.y[:, None]]
     chooses = model.intercept and origins.x is None
     found = _by_group(rows, PRODUCTS, given, parts * m * (m + 1) // 2, parts, chooses)
@@ -186,7 +186,7 @@ def group_doubled_products(backend: Backend, *arguments: Any) -> Sums | None:
 
 def group_ranges(backend: Backend, *rows: Any) -> tuple[Ranges, Ranges] | None:
     model, data = rows[:2]
-    found = _by_group(rows, RANGES, [], 3 * (data.p + 2), 1, False)  # type: ignore[arg-type]
+    found = _by_group(rows, RANGES, [], 3 * (data.p + 2), 1, False)
     if found is None:
         return None
     each = found[2][0].astype(model.dtype).reshape(data.p + 2, 3, -1).transpose(1, 2, 0)

@@ -18,7 +18,7 @@ from manyfit._linalg.doubled import two_sum
 INT, ADDRESS = ir.IntType(32), ir.IntType(64)
 
 
-class Lanes(types.Type):  # type: ignore[misc]
+class Lanes(types.Type):
     """`width` values of a scalar type, or pairs of them if `parts` is 2."""
 
     def __init__(self, scalar: Any, width: int, parts: int = 1) -> None:
@@ -37,7 +37,7 @@ class Lanes(types.Type):  # type: ignore[misc]
 
 
 @register_model(Lanes)
-class _Model(models.PrimitiveModel):  # type: ignore[misc]
+class _Model(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Lanes) -> None:
         super().__init__(
             manager, kind, kind.vector if kind.parts == 1 else ir.ArrayType(kind.vector, 2)

@@ -16,7 +16,7 @@ from manyfit._kernels.on_numba.lanes import ADDRESS, INT, Lanes, builtin, call, 
 from manyfit._linalg.doubled import Doubled
 from manyfit._tree import Array, DType, Shape, leaves
 
-_FEATURES = config.CPU_FEATURES or binding.get_host_cpu_features().flatten()
+_FEATURES = config.CPU_FEATURES or binding.get_host_cpu_features().flatten()  # type: ignore[attr-defined]
 # The bytes in a vector.
 SIZE = 64 if "+avx512f" in _FEATURES else 32
 BYTE = ir.IntType(8).as_pointer()
@@ -122,7 +122,7 @@ def _load(builder: Any, kind: Lanes, stored: Any, address: Any) -> Any:
 
 
 def _convert(builder: Any, kind: Lanes, stored: Any, value: Any) -> Any:
-    if isinstance(stored, types.Integer):
+    if stored in types.integer_domain:
         return (builder.sitofp if stored.signed else builder.uitofp)(value, kind.vector)
     return value if stored == kind.scalar else builder.fpext(value, kind.vector)
 

@@ -115,7 +115,7 @@ def window_products(
         (starts[0], starts[-1] + chunks.size),
     ]
     for span in np.maximum(spans, 0):
-        if not covers(model, tree_map(lambda a, cut=slice(*span): a[..., cut, :], data)):  # type: ignore[misc]
+        if not covers(model, tree_map(lambda a, cut=slice(*span): a[..., cut, :], data)):
             return None
     fits, counted = math.prod(batch) * chunks.size, 1 if data.weights is None else 3
     origins = np.empty((data.p + 1, math.prod(batch)), model.dtype)
