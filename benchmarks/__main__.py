@@ -6,6 +6,7 @@ import importlib.metadata
 import inspect
 import os
 import platform
+import sys
 from pathlib import Path
 
 from benchmarks import adapters, dense, footprint, inference, layouts, transforms
@@ -17,6 +18,7 @@ BOTH = ("numpy", "jax")
 SUITES = {
     "dense": ("Dense batches", dense.stacks, BOTH),
     "odd": ("Dense batches of random sizes", dense.odd_sizes, BOTH),
+    "variants": ("Weights, gaps and close fits", dense.variants, BOTH),
     "extremes": ("Small, tall and wide", dense.extremes, BOTH),
     "ill": ("Ill-conditioned batches", dense.ill_conditioned, BOTH),
     "growth": ("Growth", dense.growth, BOTH),
@@ -32,6 +34,7 @@ SUITES = {
 }
 OTHERS = {
     "compile": lambda run: transforms.compile_times(),
+    "first": footprint.first_calls,
     "memory": footprint.memory,
     "import": footprint.import_time,
 }
@@ -50,7 +53,9 @@ class Run:
 
 def header(run):
     versions = [
-        f"{name} {importlib.metadata.version(name)}" for name in ("numpy", "jax") if installed(name)
+        f"{name} {importlib.metadata.version(name)}"
+        for name in ("numpy", "numba", "jax")
+        if installed(name)
     ]
     hardware = f"{os.cpu_count()} {platform.machine()} cores"
     if run.gpu and installed("jax"):
@@ -110,7 +115,10 @@ def main(arguments=None):
         "--all-peers", action="store_true", help="show every peer, not only the fastest"
     )
     parser.add_argument("--output", type=Path, help="also write the tables here")
+    parser.add_argument("--without-numba", action="store_true", help="as if it were not installed")
     options = parser.parse_args(arguments)
+    if options.without_numba:
+        sys.modules["numba"] = None
     if unknown := set(options.suites) - set(choices):
         parser.error(f"unknown suites: {', '.join(sorted(unknown))}")
     printed = []

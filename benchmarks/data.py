@@ -45,19 +45,24 @@ def with_ones(X, xp=np):
     return xp.concatenate([xp.ones_like(X[..., :1]), X], axis=-1)
 
 
-def coefficients(X, y):
+def coefficients(X, y, weights=None):
     """One fit's parameters, by SVD of the centred rows without gaps."""
     X, y = np.asarray(X, float).reshape(len(y), -1), np.asarray(y, float)
-    X, y = X[~np.isnan(y)], y[~np.isnan(y)]
+    X, y, weights = (
+        a[~np.isnan(y)] for a in (X, y, np.ones(len(y)) if weights is None else weights)
+    )
     if len(y) <= X.shape[1] + 1:
         return np.full(X.shape[1] + 1, np.nan)
-    slopes = np.linalg.lstsq(X - X.mean(0), y - y.mean())[0]
-    return np.array([y.mean() - X.mean(0) @ slopes, *slopes])
+    x_mean, y_mean, root = np.average(X, 0, weights), np.average(y, 0, weights), np.sqrt(weights)
+    slopes = np.linalg.lstsq((X - x_mean) * root[:, None], (y - y_mean) * root)[0]
+    return np.array([y_mean - x_mean @ slopes, *slopes])
 
 
-def sample_params(X, y):
+def sample_params(X, *per_row):
+    """The first few fits' parameters, from X, y and perhaps the weights."""
+    fits = range(min(SAMPLE, len(per_row[0])))
     return np.array(
-        [coefficients(X if X.ndim == 2 else X[i], y[i]) for i in range(min(SAMPLE, len(y)))]
+        [coefficients(X if X.ndim == 2 else X[i], *(a[i] for a in per_row)) for i in fits]
     )
 
 

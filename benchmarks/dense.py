@@ -1,5 +1,7 @@
 """Stacks of fits with their own designs."""
 
+import functools
+
 import numpy as np
 
 import manyfit as mf
@@ -32,19 +34,47 @@ def job(library, shape, dtype, others, target=2, name=None, data=None):
     )
 
 
+def against_peers(library, shape, dtype):
+    target = library.target(7, 3) if shape[-1] <= 8 else library.target(3, 2)
+    return job(library, shape, dtype, peers.cpu_peers, target)
+
+
 def stacks(library, run):
     for dtype in (np.float64, np.float32):
         for fits, n, p in DENSE_SHAPES:
-            yield job(library, (run.scaled(fits), n, p), dtype, peers.cpu_peers)
+            yield against_peers(library, (run.scaled(fits), n, p), dtype)
+
+
+def variants(library, run):
+    """Against manyfit on the same shape without them, so 0.67x is 1.5 times as long."""
+    rng = np.random.default_rng(0)
+    for fits, n, p in DENSE_SHAPES:
+        shape = (run.scaled(fits), n, p)
+        X, y = realistic(*shape)
+        weights, gaps = rng.uniform(0.5, 2, y.shape), np.where(rng.random(y.shape) < 0.1, np.nan, y)
+        signal = (X - X.mean(1, keepdims=True)).sum(-1)
+        close = 100 + signal + rng.normal(0, 5e-5**0.5, y.shape) * signal.std(1, keepdims=True)
+        X_, y_ = library.array(X), library.array(y)
+        for name, response, options, expected in [
+            ("weights", y, {"weights": library.array(weights)}, sample_params(X, y, weights)),
+            ("10% gaps", gaps, {"nan_policy": "omit"}, sample_params(X, gaps)),
+            ("R² of 0.99995", close, {}, sample_params(X, close)),
+        ]:
+            ours = functools.partial(fit_and_read, X_, library.array(response), **options)
+            plain = Peer(functools.partial(fit_and_read, X_, y_), tidy=lambda _, e=expected: e)
+            target = library.target(1 / 1.5, 1 / 2)
+            yield Job(f"{label(shape)}, {name}", ours, expected, {"without": plain}, target)
+
+
+def fit_and_read(X, y, **options):
+    return read(mf.ols(X, y, **options))
 
 
 def odd_sizes(library, run):
     rng = np.random.default_rng(run.seed)
     for i, (fits, n, p) in enumerate(DENSE_SHAPES):
         fits, n, p = (max(1, round(size * 2 ** rng.uniform(-0.7, 0.7))) for size in (fits, n, p))
-        yield job(
-            library, (run.scaled(fits), n, p), (np.float64, np.float32)[i % 2], peers.cpu_peers
-        )
+        yield against_peers(library, (run.scaled(fits), n, p), (np.float64, np.float32)[i % 2])
 
 
 def on_device(library, run):
@@ -69,7 +99,10 @@ def ill_conditioned(library, run):
     shape = (run.scaled(20_000), 100, 4)
     X, y = realistic(*shape)
     clean = library.array(X.copy()), library.array(y)
-    for name, rows, target in [("1%", slice(0, None, 100), 0.5), ("All", slice(None), 1 / 3)]:
+    for name, rows, target in [
+        ("1%", slice(0, None, 100), 0.5),
+        ("All", slice(None), library.target(1, 1 / 3)),
+    ]:
         X[rows, :, 1] = X[rows, :, 0] + 1e-4 * X[rows, :, 1]
         result = job(
             library,
@@ -99,7 +132,7 @@ def extremes(library, run):
 
     X, y = (a[0] for a in realistic(1, 200, 3))
     A, x, X_, y_ = with_ones(X), X[:, 0].copy(), library.array(X), library.array(y)
-    x_, target = library.array(x), 1 if library.name == "numpy" else None
+    x_, target = library.array(x), library.target(1.5, None)
 
     def with_errors(fit, *names):
         return tuple(getattr(fit, name) for name in names)

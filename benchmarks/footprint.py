@@ -1,8 +1,10 @@
-"""Working memory, and the time to import."""
+"""Working memory, and the time that a new process takes."""
 
 import compileall
+import os
 import subprocess
 import sys
+import tempfile
 import tracemalloc
 
 import numpy as np
@@ -49,17 +51,22 @@ def memory(run):
     yield "### Working memory\n"
     yield "MB beyond inputs and results, at ten times the timed sizes. NumPy's is the"
     yield "peak from `tracemalloc`, and JAX's is the compiler's figure for temporaries.\n"
-    yield "| Job | NumPy | JAX |\n|---|--:|--:|"
+    yield "| Job | NumPy | JAX | The results |\n|---|--:|--:|--:|"
     for name, function, arrays in _cases(run):
+        # Compiling is not working memory.
+        function(*arrays)
         tracemalloc.start()
         fit = function(*arrays)
-        results = (fit.slope, fit.slope_tvalue) if function is mf.line else read(fit)
         kept, peak = tracemalloc.get_traced_memory()
+        tracemalloc.reset_peak()
+        results = (fit.slope, fit.slope_tvalue) if function is mf.line else read(fit)
+        with_statistics, later_peak = tracemalloc.get_traced_memory()
+        working = max(peak - kept, later_peak - with_statistics)
         tracemalloc.stop()
         del fit, results
         shapes = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in arrays]
         compiled = jax.jit(function).lower(*shapes).compile().memory_analysis().temp_size_in_bytes
-        yield f"| {name} | {(peak - kept) / 1e6:.0f} | {compiled / 1e6:.0f} |"
+        yield f"| {name} | {working / 1e6:.0f} | {compiled / 1e6:.0f} | {kept / 1e6:.0f} |"
     yield ""
 
 
@@ -73,3 +80,30 @@ def import_time(run):
     best = min(float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(7))
     yield f"### Import\n\n`import manyfit` takes {best * 1e3:.0f} ms after NumPy and"
     yield "array-api-compat. The target is 50.\n"
+
+
+FIRST_CALL = """
+import sys, time, numba, numpy as np, manyfit as mf
+rng = np.random.default_rng(0)
+X, y = rng.normal(size=(10_000, 100, 3)), rng.normal(size=(10_000, 100))
+start = time.perf_counter()
+eval(sys.argv[1]).stderr
+print(time.perf_counter() - start)
+"""
+
+
+def first_calls(run):
+    yield "### Compiling, Numba\n"
+    yield "Seconds for the first call in a process, after the imports. The target is 2.\n"
+    yield "| Call | Nothing cached | Cached on disk |\n|---|--:|--:|"
+    for name, call in {
+        "`ols`": "mf.ols(X, y)",
+        "`ols`, ill-conditioned": "mf.ols(X + 1e4 * X[..., :1], y)",
+        "`grouped`": "mf.grouped(X.reshape(-1, 3), y.ravel(), np.arange(y.size) % 1000)",
+        "`rolling`": "mf.rolling(X, y, 50)",
+    }.items():
+        with tempfile.TemporaryDirectory() as folder:
+            command, env = [sys.executable, "-c", FIRST_CALL, call], {"NUMBA_CACHE_DIR": folder}
+            seconds = [float(subprocess.check_output(command, env=os.environ | env)) for _ in "12"]
+        yield f"| {name} | {seconds[0]:.1f} | {seconds[1]:.2f} |"
+    yield ""

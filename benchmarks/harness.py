@@ -49,6 +49,9 @@ class Library:
     def array(self, values):
         return wait(self.xp.asarray(values))
 
+    def target(self, numpy, jax):
+        return {"numpy": numpy, "jax": jax}.get(self.name, 2)
+
     def compile(self, function):
         return importlib.import_module("jax").jit(function) if self.name == "jax" else function
 

@@ -85,17 +85,17 @@ def tails(library, run):
     rng, count = np.random.default_rng(0), run.scaled(1_000_000)
     t, df = 3 * rng.standard_normal(count), rng.integers(3, 500, count)
     t_, df_ = library.array(t), library.array(df)
-    be = backend_of(t_)
+    backend = backend_of(t_)
 
     def peer():
         return 2 * scipy.special.stdtr(df, -np.abs(t))
 
-    def pvalues(be, _, test):
-        return (be.xp.exp(log_pvalue(be, "t", test)),)
+    def pvalues(backend, _, test):
+        return (backend.xp.exp(log_pvalue(backend, "t", test)),)
 
     yield Job(
         f"{count:,} t tails, each with its own df",
-        lambda: be.run(pvalues, None, 1, Test(t_, df_, df_)),
+        lambda: backend.run(pvalues, None, 1, Test(t_, df_, df_)),
         peer()[:1000],
         {"scipy.special.stdtr": Peer(peer)},
         2 if library.name == "numpy" else None,

@@ -17,25 +17,28 @@ def shared_design(library, run):
 
     X, y = realistic(run.scaled(50_000), 300, 9, shared=True)
     A, Y = with_ones(X), np.ascontiguousarray(y.T)
-    lstsq = functools.partial(
-        jax.jit(lambda A, Y: jax.numpy.linalg.lstsq(A, Y)[0]), *map(jax.numpy.asarray, (A, Y))
-    )
+
+    def lstsq(outputs):
+        solve = jax.jit(lambda A, Y: jax.numpy.linalg.lstsq(A, Y)[:outputs])
+        arrays = map(jax.numpy.asarray, (A, Y))
+        return Peer(functools.partial(solve, *arrays), tidy=lambda found: found[0].T)
+
     peers = {
         "np.linalg.lstsq": Peer(lambda: np.linalg.lstsq(A, Y)[0].T),
-        "jnp.linalg.lstsq": Peer(lstsq, tidy=np.transpose),
+        "jnp.linalg.lstsq": lstsq(1),
         "nilearn": Peer(lambda: OLSModel(A).fit(Y).theta.T),
         "scikit-learn": Peer(lambda: LinearRegression(fit_intercept=False).fit(A, Y).coef_),
     }
     for axis, values in [(-1, y), (0, Y)]:
         pair = library.array(X), library.array(values)
         ours = functools.partial(lambda pair, axis: read(mf.ols(*pair, axis=axis)), pair, axis)
-        yield Job(
+        name, expected = (
             f"One design 300 x 9, {len(y):,} responses, axis={axis}",
-            ours,
             sample_params(X, y),
-            peers,
-            3,
         )
+        yield Job(name, ours, expected, peers, 2)
+        with_rss = {"jnp.linalg.lstsq with residuals": lstsq(2)}
+        yield Job("The same", ours, expected, with_rss, library.target(6, 3))
 
 
 def gaps(library, run):
@@ -59,7 +62,7 @@ def gaps(library, run):
             ours,
             expected,
             {"xarray polyfit": polyfit},
-            10,
+            library.target(100, 30),
         )
 
 
@@ -152,7 +155,7 @@ def groups(library, run):
             lambda arrays=arrays, count=count: read(mf.grouped(*arrays, count)),
             np.array([coefficients(X[codes == g], y[codes == g]) for g in range(SAMPLE)]),
             peers,
-            2 if p == 3 else 1,
+            library.target(10, 5) if p == 3 else library.target(3, 1),
         )
 
 
@@ -218,12 +221,37 @@ def windows(library, run):
             ours,
             expected[0],
             peers,
-            2,
+            library.target(6, 2),
         )
+
+
+def betas(library, run):
+    import polars as pl
+
+    series, n, window = run.scaled(200), 2500, 252
+    X, y = realistic(series, n, 1)
+    frame, _ = table(X.reshape(-1, 1), y.ravel(), np.repeat(np.arange(series), n))
+    beta = pl.rolling_cov("x0", "y", window_size=window) / pl.col("x0").rolling_var(window)
+    expected = np.full(n, np.nan)
+    for t in range(window, n, 100):
+        expected[t] = coefficients(X[0, t - window + 1 : t + 1], y[0, t - window + 1 : t + 1])[1]
+
+    def ours(X=library.array(X), y=library.array(y)):  # noqa: B008
+        found = read(mf.rolling(X, y, window))
+        return found[0][0, :, 1], *found
+
+    theirs = Peer(lambda: frame.select(b=beta.over("g")), tidy=lambda f: f["b"].to_numpy())
+    yield Job(
+        f"{series} series of 2,500, window 252, p = 1",
+        ours,
+        expected,
+        {"Polars' rolling covariance over variance": theirs},
+        library.target(1, None),
+    )
 
 
 def layouts(library, run):
     """For windows, the column "By hand" compares with statsmodels' RollingOLS."""
-    for jobs in (shared_design, gaps, all_pairs, groups, windows):
+    for jobs in (shared_design, gaps, all_pairs, groups, windows, betas):
         if installed("polars_ds") or jobs is all_pairs:
             yield from jobs(library, run)

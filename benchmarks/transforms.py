@@ -93,7 +93,7 @@ def ridge(library, run):
 def compile_times():
     import jax
 
-    yield "### Compiling, JAX\n\nSeconds to trace, lower and compile. The targets are 2 and 4.\n"
+    yield "### Compiling, JAX\n\nSeconds to trace, lower and compile. The targets are 1 and 2.\n"
     yield "| Shape | `params` and `stderr` | Their gradient |\n|---|--:|--:|"
     measure(lambda: mf.ols(jax.numpy.arange(4.0), jax.numpy.arange(4.0)).stderr, 0.01)
     for shape in [(1, 100, 4), (20_000, 100, 4), (2000, 500, 16), (100, 2000, 64), (20, 1000, 256)]:

@@ -71,7 +71,7 @@ class Problem(NamedTuple):
         ]
 
     def run(self, function: Callable[..., Tree], options: Any, *more: Any) -> Tree:
-        """`function(be, options, data, clusters, *more)`, with all arrays arranged."""
+        """`function(backend, options, data, clusters, *more)`, with all arrays arranged."""
         plan = (function, options, self.layout)
         return self.backend.run(_arranged, plan, None, self.data, self.clusters, *more)
 

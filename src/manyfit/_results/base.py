@@ -119,7 +119,7 @@ class Result:
 
 
 class Reading(NamedTuple):
-    """`function(be, tree, *arguments, *options)`, which needs `size` elements per fit."""
+    """`function(backend, tree, *arguments, *options)`, which needs `size` elements per fit."""
 
     function: Callable[..., Any]
     options: tuple[Any, ...] = ()
