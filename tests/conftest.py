@@ -177,3 +177,36 @@ def jax(request):
 @pytest.fixture
 def rng():
     return np.random.default_rng(20270102)
+
+
+@pytest.fixture(params=["pandas", "nullable", "polars", "pyarrow"])
+def table(request):
+    pd = pytest.importorskip("pandas")
+
+    def make(columns):
+        lists = {
+            name: np.asarray(values, object).tolist() for name, values in dict(columns).items()
+        }
+        if request.param in ("polars", "pyarrow"):
+            library = pytest.importorskip(request.param)
+            return getattr(library, "table", getattr(library, "DataFrame", None))(lists)
+        frame = pd.DataFrame(lists)
+        frame.index = frame.index[::-1] * 3
+        return frame.convert_dtypes() if request.param == "nullable" else frame
+
+    return make
+
+
+@pytest.fixture
+def panel(rng):
+    columns = {
+        "x": rng.normal(size=120) + 5,
+        "z": rng.integers(0, 9, 120),
+        "w": rng.uniform(1, 2, 120),
+    }
+    columns |= {"g": rng.choice(["b", "é", "a"], 120), "h": rng.choice([7, -2], 120)}
+    return (
+        pytest.importorskip("pandas")
+        .DataFrame(columns)
+        .assign(y=lambda d: d.x + d.z + rng.normal(size=120))
+    )

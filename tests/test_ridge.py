@@ -71,9 +71,8 @@ def test_wide_fits_with_one_large_column(xp, dtype, rng):
     X[..., 0] *= np.geomspace(1, 10 / eps, 8)[:, None]
     X = X.astype(dtype)
     fit = xp.ridge(X, y, 1.0)
-    assert host(fit.ok)[:4].all() and host(fit.status)[-1] == Status.RANK_DEFICIENT
-    assert np.isnan(host(fit.params)[-1]).all()
-    for i in np.flatnonzero(host(fit.ok)):
+    assert host(fit.ok).all()
+    for i in range(8):
         # The penalty is 60 more rows.
         centred = X[i] - X[i].mean(0, dtype=float)
         q, r = np.linalg.qr(np.vstack([centred, np.eye(60)]))

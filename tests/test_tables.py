@@ -14,33 +14,6 @@ smf = pytest.importorskip("statsmodels.formula.api")
 pytest.importorskip("formulaic")
 
 
-@pytest.fixture(params=["pandas", "nullable", "polars", "pyarrow"])
-def table(request):
-    def make(columns):
-        lists = {
-            name: np.asarray(values, object).tolist() for name, values in dict(columns).items()
-        }
-        if request.param in ("polars", "pyarrow"):
-            library = pytest.importorskip(request.param)
-            return getattr(library, "table", getattr(library, "DataFrame", None))(lists)
-        frame = pd.DataFrame(lists)
-        frame.index = frame.index[::-1] * 3
-        return frame.convert_dtypes() if request.param == "nullable" else frame
-
-    return make
-
-
-@pytest.fixture
-def panel(rng):
-    columns = {
-        "x": rng.normal(size=120) + 5,
-        "z": rng.integers(0, 9, 120),
-        "w": rng.uniform(1, 2, 120),
-    }
-    columns |= {"g": rng.choice(["b", "é", "a"], 120), "h": rng.choice([7, -2], 120)}
-    return pd.DataFrame(columns).assign(y=lambda d: d.x + d.z + rng.normal(size=120))
-
-
 def values(frame, name):
     return nw.from_native(frame)[name].to_list()
 

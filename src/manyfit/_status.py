@@ -23,6 +23,8 @@ class Status(enum.IntFlag):
     """All retained y are equal. R², r, F, t and p are NaN."""
     FULL_LEVERAGE = 32
     """HC2 or HC3 met a row of leverage 1. Inference is NaN."""
+    DEGENERATE_COV = 64
+    """A robust variance is only rounding noise. That term's inference is NaN."""
 
 
 # Plain integers, which take the dtype of the array they meet.
@@ -32,10 +34,12 @@ RANK_DEFICIENT = Status.RANK_DEFICIENT.value
 TOO_FEW_ROWS = Status.TOO_FEW_ROWS.value
 CONSTANT_Y = Status.CONSTANT_Y.value
 FULL_LEVERAGE = Status.FULL_LEVERAGE.value
+DEGENERATE_COV = Status.DEGENERATE_COV.value
 
 # The solver stores TOO_FEW_ROWS only for a fit with no answer at all.
 VOID = NONFINITE | INVALID | TOO_FEW_ROWS
+# These are stored. Later bits are derived when the status is read.
 PUBLIC = 63
-# The check marks the fits that fail it with two more bits, which users never see.
+# So the check can mark the fits that fail it with two bits that users never see.
 NEEDS_RESIDUALS = 64
 NEEDS_DOUBLED = 128

@@ -8,7 +8,7 @@ import numpy as np
 from manyfit._backends import backend_of
 from manyfit._entry import dense
 from manyfit._extras import require
-from manyfit._inputs.tables import argument
+from manyfit._inputs.arguments import argument
 from manyfit._results.diagnostics import Diagnostics
 from manyfit._results.fit import Fit
 

@@ -1,5 +1,6 @@
 """Fits along a named dimension. Coordinates are kept, and Dask arrays stay lazy."""
 
+import datetime
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -7,14 +8,16 @@ import numpy as np
 
 from manyfit._entry import dense
 from manyfit._extras import require
-from manyfit._inputs.options import Cluster, CovType
+from manyfit._inputs.arguments import argument
+from manyfit._inputs.arrays import table_library
+from manyfit._inputs.options import HAC, Cluster, CovType
 from manyfit._results.attributes import read_together
 from manyfit._results.fit import Fit
 from manyfit._results.frames import MODEL_COLUMNS
 
 __all__ = ["line", "ols", "pearson"]
 
-xr = require("xarray", "xarray")
+xr, pd = require("xarray", "xarray"), require("pandas", "xarray")
 
 _PER_TERM = ("params", "stderr", "tvalue", "pvalue", "log_pvalue", "aliased")
 _SLOPE = ("slope", "slope_stderr", "slope_tvalue", "slope_pvalue", "slope_log_pvalue")
@@ -35,34 +38,72 @@ def _labelled(name: str, value: Any, y: Any, dim: Hashable) -> Any:
     if value is None or isinstance(value, xr.DataArray):
         return value
     most = 2 if name in ("X", "covariates") else 1
-    if not 1 <= np.ndim(value) <= most:
+    ndim = len(value.shape) if hasattr(value, "shape") else np.ndim(value)
+    if not 1 <= ndim <= most:
         raise TypeError(f"{name} must be a DataArray, a coordinate's name, or values along {dim!r}")
-    return xr.DataArray(np.asanyarray(value), dims=(dim, "_column")[: np.ndim(value)])
+    dims = (dim, "_column")[:ndim]
+    if table_library(value) == "pandas" and hasattr(value, "iloc"):
+        labels = {dim: value.index.rename(dim)}
+    else:
+        labels = {}
+    numeric = name != "x" or getattr(getattr(value, "dtype", None), "kind", "O") not in "MmO"
+    sample = np.zeros(0) if numeric else np.asanyarray(value)
+    if sample.dtype.kind in "Mm" or (sample.size and hasattr(sample.flat[0], "year")):
+        return xr.DataArray(sample, labels, dims)
+    given = argument(name, value)
+    values, _, missing = given.operand
+    if missing is not None:
+        values = np.ma.MaskedArray(values, missing)
+    if ndim == 2 and given.columns is not None:
+        labels["_column"] = list(given.columns)
+    return _with_mask(values, labels, dims)
+
+
+def _with_mask(values: Any, labels: dict[Hashable, Any], dims: tuple[Hashable, ...]) -> Any:
+    """xarray would turn a mask into NaN, which removes a row only if gaps are omitted."""
+    array = xr.DataArray(np.ma.getdata(values) if np.ma.isMA(values) else values, labels, dims)
+    return array.assign_coords(_mask=(dims, values.mask)) if np.ma.isMA(values) else array
 
 
 def _elapsed(x: Any, unit: str | None) -> tuple[Any, dict[str, Any]]:
     """Dates as time since the earliest, and attributes that say so."""
     if unit not in (None, "day", *_YEARS_PER_UNIT):
         raise ValueError(f"time_unit must be 'day', 'year' or 'decade', not {unit!r}")
-    first = x.values.flat[0] if x.dtype == object and x.size else None
-    if x.dtype.kind not in "Mm" and not hasattr(first, "calendar"):
+    zoned = getattr(x.dtype, "tz", None) is not None
+    values = pd.Index(x.data).tz_convert(None).to_numpy() if zoned else np.zeros(0)
+    values = x.values if x.dtype.kind in "MmO" and not zoned else values
+    first = values.flat[0] if values.dtype == object and values.size else None
+    if isinstance(first, datetime.date):
+        stamps = pd.to_datetime(values.ravel(), utc=True).tz_localize(None)
+        values, first = stamps.to_numpy().reshape(values.shape), None
+    if values.dtype.kind not in "Mm" and not hasattr(first, "calendar"):
         if unit is not None:
             raise ValueError(f"time_unit is for dates, but x has dtype {x.dtype}")
         return x, {}
     if unit is None:
-        raise TypeError("x holds dates: pass time_unit='day', 'year' or 'decade'")
-    values = x.values
+        raise TypeError("x holds dates or durations: pass time_unit='day', 'year' or 'decade'")
     if first is None:
-        known = values[~np.isnat(values)]
-        origin = known.min() if known.size else values.dtype.type("NaT")
-        days = (values - origin) / np.timedelta64(1, "D")
+        origin, days = _days(values)
     else:
         origin = values.min()
         days = np.vectorize(lambda date: (date - origin).total_seconds() / 86400, [float])(values)
     year = _DAYS_PER_YEAR.get(getattr(first, "calendar", ""), 365.25)
     length = 1 if unit == "day" else year * _YEARS_PER_UNIT[unit]
     attributes = {"time_unit": unit, "time_origin": str(origin), "days_per_time_unit": length}
-    return x.copy(data=days / length), attributes
+    return xr.DataArray(days / length, x.coords, x.dims, x.name), attributes
+
+
+def _days(values: Any) -> tuple[Any, Any]:
+    """The earliest date, or a duration of 0, and the days since."""
+    known, ticks = ~np.isnat(values), values.astype(np.int64)
+    tick = np.timedelta64(*np.datetime_data(values.dtype)[::-1]) / np.timedelta64(1, "D")
+    if values.dtype.kind == "m" or not known.any():
+        return 0, np.where(known, ticks * tick, np.nan)
+    # Two dates may be further apart than a signed integer reaches.
+    since = (ticks - ticks[known].min()).view(np.uint64)
+    return values[known].min(), np.where(
+        known, since / round(1 / tick) if tick < 1 else since * tick, np.nan
+    )
 
 
 class _Call:
@@ -85,6 +126,12 @@ class _Call:
         except ValueError as error:
             raise ValueError(f"the coordinates of {', '.join(named)} differ: {error}") from error
 
+        times = next((a.indexes[dim] for a in self.arrays.values() if dim in a.indexes), None)
+        in_time = times is not None and times.inferred_type not in ("string", "mixed-integer")
+        if isinstance(cov_type, HAC) and in_time and not times.is_monotonic_increasing:  # type: ignore[union-attr]
+            order = times.argsort(kind="stable")  # type: ignore[union-attr]
+            self.arrays = {name: array.isel({dim: order}) for name, array in self.arrays.items()}
+
         # A design's columns are along its last dimension that y lacks.
         self.columns = {
             name: next(
@@ -106,17 +153,21 @@ class _Call:
         array, dims = self.arrays[name], [*self.dims, self.dim]
         if name in self.columns:
             dims.append(self.columns[name])
-        present = array.transpose(*(d for d in dims if d in array.dims)).data
+        array = array.transpose(*(d for d in dims if d in array.dims))
+        present = array.data
+        if "_mask" in array.coords:
+            present = np.ma.MaskedArray(present, array["_mask"].data)
         return present[tuple(slice(None) if d in array.dims else None for d in dims)]
 
     def dataset(
         self, result: Any, names: Sequence[str], terms: Sequence[str] = (), **attributes: Any
     ) -> Any:
+        # A scalar coordinate, as a selection leaves, gives way to the dimension of its name.
         coords = {
             name: coord.variable
             for array in self.arrays.values()
             for name, coord in array.coords.items()
-            if set(coord.dims) <= set(self.dims)
+            if set(coord.dims) <= set(self.dims) and (name not in self.dims or name in coord.dims)
         }
         if clash := {*coords, *self.dims} & {*names, *(["term", *_PER_TERM] if terms else [])}:
             raise ValueError(
@@ -151,8 +202,8 @@ def line(
     """`manyfit.line` along `dim`, as a Dataset with a variable for each attribute.
 
     `x` may be the name of a coordinate of `y`. Dates need `time_unit`: `"day"`, `"year"` or
-    `"decade"`. They count from the earliest, and a year has 365.25 days unless the calendar has
-    years of a fixed length. The Dataset's attributes record this.
+    `"decade"`. They count from the earliest, and durations from 0. A year has 365.25 days unless
+    the calendar has years of a fixed length. The Dataset's attributes record this.
     """
     attributes: dict[str, Any] = {}
     if isinstance(y, xr.DataArray):

@@ -31,6 +31,8 @@ class Backend:
     on_host = False
     #: Whether functions are traced and compiled, which fuses their elementwise work.
     compiles = False
+    #: False while a derivative is traced, which cannot go through loops over blocks.
+    blocked = True
     #: The size of one block's main working arrays. Temporaries come to a few times this.
     block_bytes: float = 2**28
     #: The share of that which a block of fits that failed the check may take.
@@ -147,6 +149,14 @@ class Backend:
 
     def loop(self, count: Any, body: Callable[[Any, Tree], Tree], state: Tree) -> Tree:
         return functools.reduce(lambda state, step: body(step, state), range(count), state)
+
+    def scan(self, body: Callable[[Any, Any], Any], state: Any, steps: Any) -> Any:
+        """What `body(state, step)` gives beside the next state, along the first axis of `steps`."""
+        outputs = []
+        for i in range(leaves(steps)[0].shape[0]):
+            state, output = body(state, tree_map(lambda array, i=i: array[i, ...], steps))
+            outputs.append(output)
+        return tree_map(lambda *arrays: self.xp.stack(arrays), *outputs)
 
     # Branching
 

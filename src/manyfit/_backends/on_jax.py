@@ -164,6 +164,9 @@ class JaxBackend(Backend):
             return super().loop(count, body, state)
         return lax.fori_loop(0, count, lambda i, s: self._vary(body(i, s)), self._vary(state))
 
+    def scan(self, body: Callable[[Any, Any], Any], state: Any, steps: Any) -> Any:
+        return lax.scan(lambda *both: self._vary(body(*both)), self._vary(state), steps)[1]
+
     def may_hold(self, mask: Array, wait: bool = False) -> bool:
         return mask.size != 0 or not wait
 
@@ -204,7 +207,7 @@ class JaxBackend(Backend):
             chosen = jnp.any(mask, axis=shared, keepdims=True)
             return jnp.where(jnp.expand_dims(chosen, range(mask.ndim, old.ndim)), new, old)
 
-        if self.distributed or not mask.ndim:
+        if self.block_bytes == math.inf or not mask.ndim:
             return lax.cond(
                 jnp.any(mask),
                 lambda: self._vary(tree_map(choose, result, function(None))),

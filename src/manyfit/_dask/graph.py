@@ -85,10 +85,6 @@ def lazy_result(
     per_fit = tuple(with_ndim(array, array.ndim, ndim)[..., None, None] for array in per_fit)
     tree = (*problem.layout.arrange(NUMPY, problem.data, problem.clusters), per_fit)
     arrays, places = leaves(tree), iter(range(len(leaves(tree))))
-    if any(np.isnan(array.shape).any() for array in arrays):
-        raise ValueError(
-            "a Dask array has chunks of unknown size: call compute_chunk_sizes() first"
-        )
     job = _Job(
         function, options, problem.model, result, labels, tree_map(lambda _: next(places), tree)
     )

@@ -5,17 +5,17 @@ from typing import Any
 from manyfit import _linalg as la
 from manyfit._backends import Backend, backend_of
 from manyfit._data import Operand
+from manyfit._inputs.arguments import argument
 from manyfit._inputs.arrays import is_lazy, working_dtype
 from manyfit._inputs.shapes import check_broadcast, from_end
-from manyfit._inputs.tables import argument
 from manyfit._lstsq.solution import Solution
 from manyfit._results.base import Labels, Reading, with_ndim
 from manyfit._results.fit import Fit
 from manyfit._results.hypothesis import TestResult
-from manyfit._stats.contrasts import nested_test
 from manyfit._stats.hypothesis import Test
 from manyfit._stats.inference import Statistics
 from manyfit._stats.multiple import benjamini_hochberg
+from manyfit._stats.nested import nested_test
 from manyfit._stats.prediction import nan_where
 from manyfit._tree import Array, DType
 
@@ -23,7 +23,9 @@ from manyfit._tree import Array, DType
 def compare(small: Fit, big: Fit) -> TestResult:
     """The F test of a model against a larger one that contains it, on the same rows.
 
-    It is NaN where `nobs` differ, the rank does not grow, or RSS does.
+    Where the columns of `small` are among those of `big`, it is the Wald test in `big`. It is NaN
+    where the responses or `nobs` differ, the rank does not grow, or RSS does. For models that are
+    nested in another way, it is also NaN if rounding could move F by 1% of max(1, F).
 
     >>> import manyfit as mf
     >>> x, y = [1, 2, 3, 4, 5], [2, 3, 5, 4, 8]
@@ -40,7 +42,10 @@ def compare(small: Fit, big: Fit) -> TestResult:
         raise ValueError("small and big have different keys, so their fits do not pair up")
     ndim = max(len(small.shape), len(big.shape))
     first, second = (with_ndim(fit._tree, len(fit.shape), ndim) for fit in (big, small))
-    return TestResult(Fit(first, big._labels)._read(Reading(_nested), second), Labels(method="F"))
+    return TestResult(
+        Fit(first, big._labels)._read(Reading(_nested, (), 4 * big._k**2), second),
+        Labels(method="F"),
+    )
 
 
 def _nested(backend: Backend, big: Solution, small: Solution) -> Test:

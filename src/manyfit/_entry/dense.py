@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from manyfit._entry.execute import execute, labels_of
-from manyfit._inputs.options import CovType
-from manyfit._inputs.problem import prepare
-from manyfit._inputs.tables import argument
+from manyfit._inputs.arguments import argument
+from manyfit._inputs.options import HAC, CovType
+from manyfit._inputs.problem import in_time_order, prepare
 from manyfit._models.partial import fit_partial
 from manyfit._models.robust import fit_dense
 from manyfit._results.diagnostics import Diagnostics
@@ -76,6 +76,7 @@ def line(
     problem = prepare(
         [] if covariates is None else [argument("covariates", covariates)], argument("x", x), y,
         weights=weights, intercept=intercept, nan_policy=nan_policy, cov_type=cov_type, axis=axis,
+        call="line({}{})",
     )  # fmt: skip
     if problem.columns is not None and problem.data.x[-1].values.ndim > 1:
         # This table's columns are separate fits.
@@ -102,7 +103,7 @@ def pearson(
     <Correlation: r=0.892844, pvalue=0.0414242, nobs=5>
     """
     options: Any = {"weights": weights, "intercept": True, "nan_policy": nan_policy, "axis": axis}
-    series = argument("x", x)
+    options["call"], series = "pearson({}{})", argument("x", x)
     problem = prepare(
         [] if covariates is None else [argument("covariates", covariates)], series, y, **options
     )
@@ -133,7 +134,10 @@ def diagnose(
     problem = prepare(
         [argument("X", X)], None, y,
         weights=weights, intercept=intercept, nan_policy=nan_policy, cov_type=cov_type, axis=axis,
+        ordered=False, call="diagnose({}{})",
     )  # fmt: skip
+    problem, order = in_time_order(problem, "raise" if isinstance(cov_type, HAC) else "leave")
     labels = labels_of(problem)._replace(axis=problem.model.axis)
     function = influence.diagnose if problem.n else influence.diagnose_no_rows
-    return execute(problem, function, (problem.model, problem.covariance), Diagnostics, labels)
+    result = execute(problem, function, (problem.model, problem.covariance), Diagnostics, labels)
+    return result if order is None else result._at_rows(np.argsort(order))

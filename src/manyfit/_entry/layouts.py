@@ -5,12 +5,14 @@ from typing import Any
 import numpy as np
 
 from manyfit._backends import Backend
-from manyfit._data import Data, has_gaps
+from manyfit._data import Data, Operand, has_gaps
 from manyfit._entry.execute import execute, labels_of
+from manyfit._inputs.arguments import argument
 from manyfit._inputs.arrays import is_lazy
-from manyfit._inputs.options import CovType, code_range, codes_argument, whole_number
-from manyfit._inputs.problem import codes_on, prepare
-from manyfit._inputs.tables import argument, check_indexes
+from manyfit._inputs.labels import check_pairs
+from manyfit._inputs.options import HAC, CovType, code_range, codes_argument, whole_number
+from manyfit._inputs.problem import codes_on, in_time_order, prepare
+from manyfit._inputs.shapes import Place
 from manyfit._layouts.groups import Grouping
 from manyfit._lstsq.fits import Windowing, solve_windows
 from manyfit._lstsq.solution import Solution
@@ -50,7 +52,8 @@ def grouped(
     problem = prepare(
         [design], None, response,
         weights=weights, intercept=intercept, nan_policy=nan_policy, cov_type=cov_type,
-        others=[] if is_lazy(codes.values) else [codes.values],
+        others=[] if is_lazy(codes.values) else [codes.values], ordered=False,
+        call="grouped({}, groups{})",
     )  # fmt: skip
     if problem.lazy or is_lazy(codes.values):
         raise TypeError("grouped does not take Dask arrays: compute them first")
@@ -59,7 +62,11 @@ def grouped(
             f"grouped takes X (N, p), y (N,), weights (N,) and groups (N,), not X {design.shape}, "
             f"y {response.shape} and groups {codes.shape}"
         )
-    check_indexes([design, response, codes])
+    labelled = [*problem.labelled, (codes, Place())]
+    check_pairs(labelled)
+    if isinstance(cov_type, HAC):
+        problem, order = in_time_order(problem._replace(labelled=labelled), "sort")
+        codes = codes if order is None else codes._replace(operand=Operand(codes.values[order]))
 
     count, tidy = None if num_groups is None else whole_number("num_groups", num_groups, 0), False
     if count is None or problem.backend.on_host:
@@ -105,7 +112,9 @@ def rolling(
     problem = prepare(
         [argument("X", X)], None, y,
         weights=weights, intercept=intercept, nan_policy=nan_policy, axis=axis,
+        call="rolling({}, window{})",
     )  # fmt: skip
+    problem, order = in_time_order(problem)
     model, n, first = problem.model, problem.n, 0
     window = None if window is None else whole_number("window", window, 1)
     if min_obs is not None:
@@ -122,7 +131,8 @@ def rolling(
         model._replace(min_obs=min(max(min_obs, 1), n + 1)), length, min(first, n)
     )
     options = (windowing, n)
-    return execute(problem, _rolling, options, Fit, labels_of(problem), time_axis=model.axis)
+    fit = execute(problem, _rolling, options, Fit, labels_of(problem), time_axis=model.axis)
+    return fit if order is None else fit[..., np.argsort(order), *[slice(None)] * (-1 - model.axis)]
 
 
 def _rolling(backend: Backend, options: tuple[Windowing, int], data: Data, _: None) -> Solution:

@@ -1,50 +1,70 @@
-"""From a formula and a table to a design, and from new tables to new rows."""
+"""From a formula and a table to a design, and from new tables to new rows.
 
-import builtins
+formulaic parses the formula and turns its factors into columns. `terms.py` evaluates the factors.
+"""
+
+import ast
 import dataclasses
 import re
-import warnings
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from manyfit._data import Operand
 from manyfit._extras import require
-from manyfit._inputs.arrays import Argument, table_library
-from manyfit._inputs.tables import as_frame, column, is_number, numbers, side_by_side
+from manyfit._formula import syntax
+from manyfit._formula.columns import (
+    as_floats,
+    as_operand,
+    check_meaning,
+    gaps_of,
+    infinities_of,
+    is_numeric,
+    pd,
+    tidy,
+)
+from manyfit._formula.terms import Terms, as_categories
+from manyfit._formula.timeline import Timeline
+from manyfit._inputs.arrays import Argument, Axis
+from manyfit._inputs.tables import Table, is_number, numbers, side_by_side, typed
+from manyfit._tree import Array, tree_map
+
+formulaic = require("formulaic", "tables")
+_ENCODERS = ("C", "hashed")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Encoder:
     """Applies a fit's transforms and levels to a new table."""
 
-    #: The columns that the predictors are, if they are plain numbers.
-    plain: tuple[str, ...] | None
-    #: Otherwise formulaic's ModelSpec, with the columns that it needs and takes as categories.
-    spec: Any = None
-    needed: tuple[str, ...] = ()
-    categories: tuple[str, ...] = ()
-    levels: dict[str, frozenset[Any]] = dataclasses.field(default_factory=dict)
+    #: The predictors' factors, by their text.
+    factors: dict[str, ast.expr]
+    #: The columns that tell units apart, and the one that orders their rows.
+    keys: Sequence[Any]
+    time: Any
+    state: dict[str, Any]
+    levels: dict[str, Any]
+    #: formulaic's ModelSpec, or None if each factor is one column of the design.
+    spec: Any
 
-    def __call__(self, table: Any) -> Argument:
-        if isinstance(table, dict):
-            table = require("pandas", "tables").DataFrame(
-                {k: np.atleast_1d(v) for k, v in table.items()}
-            )
-        frame = as_frame(table, "X of a fit from a formula")
-        if self.plain is not None:
-            return Argument("X", _plain_columns(frame, self.plain))
-        complete, rows = _complete_rows(frame, self.needed, self.categories)
-        for name, known in self.levels.items():
-            if unseen := set(complete[name].unique()) - known:
-                raise ValueError(
-                    f"column {name!r} has levels that the fit has not seen: "
-                    f"{sorted(map(str, unseen))}"
-                )
-        for name in set(self.needed) - set(self.categories):
-            numbers(column(frame, name))
-        return Argument("X", _spread(_materialise(self.spec, complete), rows))
+    def __call__(self, new: Any) -> Argument:
+        if isinstance(new, dict):
+            new = pd.DataFrame({k: v if np.ndim(v) else [v] for k, v in new.items()})
+        table = Table(new, "X of a fit from a formula")
+        terms = Terms(Timeline(table, self.keys, self.time), self.state, training=False)
+        if self.spec is None:
+            X = _plain(table, terms, self.factors, {})
+        else:
+            values = {text: _evaluate(terms, text, node) for text, node in self.factors.items()}
+            for text, column in values.items():
+                if text in self.levels:
+                    name = ", ".join(syntax.columns_of(self.factors[text]))
+                    values[text] = as_categories(name, column, self.levels[text])
+                elif not _is_encoded(self.factors[text]):
+                    _require_numbers(text, column)
+            X = _matrix(terms, self.spec, self.factors, values, len(table))[0]
+        return Argument("X", X, axes=(table.rows, Axis()))
 
 
 class Design(NamedTuple):
@@ -54,96 +74,27 @@ class Design(NamedTuple):
     encoder: Encoder
 
 
-def _plain_columns(frame: Any, names: Iterable[str]) -> Operand:
-    return side_by_side([numbers(column(frame, name)) for name in names], len(frame))
-
-
-def _looks_numeric(series: Any) -> bool:
-    """Whether text is mostly numbers, as after reading a file with a stray marker in it."""
-    sample = require("pandas", "tables").Series(
-        series.drop_nulls().head(1000).to_list(), dtype=object
-    )
-    digits = sample.astype(str).str.fullmatch(r"\s*[-+]?[\d.,]*\d[\d.,]*([eE][-+]?\d+)?\s*")
-    return bool(len(sample)) and digits.mean() > 0.5
-
-
-def _complete_rows(frame: Any, names: Iterable[str], categories: Iterable[str]) -> tuple[Any, Any]:
-    """The rows without gaps in these columns as a pandas table for formulaic, and their mask."""
-    import narwhals as nw
-
-    pd, columns, rows = require("pandas", "tables"), {}, np.ones(len(frame), bool)
-    for name in names:
-        series = column(frame, name)
-        if is_number(series):
-            values, _, missing = numbers(series)
-            rows &= values == values if missing is None else (values == values) & ~missing
-            # Powers of integers would wrap around.
-            columns[name] = values if name in categories else values.astype(float)
-            continue
-        rows &= ~series.is_null().to_numpy()
-        native = series.to_native()
-        if isinstance(native, pd.Series):
-            columns[name] = (
-                native.array
-                if series.dtype == nw.Categorical or series.dtype == nw.Enum
-                else native.to_numpy(object)
-            )
-        else:
-            levels = series.dtype.categories if series.dtype == nw.Enum else None
-            columns[name] = pd.Categorical(series.to_list(), levels)
-    complete = pd.DataFrame(columns, index=range(len(frame)))[rows]
-    for name in complete.select_dtypes("category"):
-        complete[name] = complete[name].cat.remove_unused_categories()
-    return complete, rows
-
-
-def _materialise(spec: Any, complete: Any) -> Any:
-    formulaic = require("formulaic", "tables")
-    # A transform may give NaN, as log does. That row is then a gap.
-    with np.errstate(all="ignore"), warnings.catch_warnings():
-        warnings.simplefilter("error", formulaic.errors.DataMismatchWarning)
-        try:
-            return spec.get_model_matrix(complete, na_action="ignore", output="numpy")
-        except formulaic.errors.DataMismatchWarning as error:
-            raise ValueError(
-                f"a term on {list(complete)} has levels that the fit has not seen: {error}"
-            ) from None
-        except formulaic.errors.FormulaicError as error:
-            raise ValueError(f"the formula cannot be evaluated: {error}") from error
-
-
-def _spread(matrix: Any, rows: Any) -> Operand:
-    """A model matrix without its intercept, with NaN on the rows that were left out."""
-    names = matrix.model_spec.column_names
-    has_intercept = any(str(term) == "1" for term in matrix.model_spec.formula)
-    values = np.asarray(matrix, float).reshape(np.count_nonzero(rows), len(names))[
-        :, int(has_intercept) :
-    ]
-    if rows.all():
-        return Operand(values)
-    whole = np.full((len(rows), values.shape[1]), np.nan)
-    whole[rows] = values
-    return Operand(whole)
-
-
-def _lookup(term: Any) -> str | None:
-    """The column that a term is, if it is just that."""
-    (factor, *more) = term.factors
-    return None if more or factor.eval_method.value != "lookup" else factor.expr
-
-
-def _parse(spec: str, frame: Any) -> Any:
-    formulaic = require("formulaic", "tables")
+def _parse(spec: str, table: Table) -> Any:
     if not isinstance(spec, str):
         raise TypeError(f"spec must be a formula such as 'y ~ x', not {type(spec).__name__}")
     try:
-        parsed = formulaic.Formula.from_spec(
-            spec, context={"__formulaic_variables_available__": frame.columns}
-        )
+        context = {"__formulaic_variables_available__": table.columns}
+        parsed = formulaic.Formula.from_spec(spec, context=context)
+        tokens = formulaic.parser.DefaultFormulaParser().get_tokens(spec)
     except (formulaic.errors.FormulaicError, SyntaxError) as error:
+        reason = re.sub(r"\x1b\[[\d;]*m", "", str(error))
         raise ValueError(
-            f"{spec!r} is not a formula. Names with spaces go in `backticks`.\n{error}"
-        ) from error
+            f"{spec!r} is not a formula. Names with spaces go in `backticks`, and chained "
+            f"calls in I().\n{reason}"
+        ) from None
+    operators = [token for token in tokens if token.kind.value == "operator"]
+    tilde = next((token for token in operators if "~" in token.token), None)
+    if tilde is not None and tilde is not operators[0]:
+        left = spec[: tilde.source_start].strip()
+        raise ValueError(
+            f"{spec!r} must have one response, and operators on the left of ~ do no arithmetic: "
+            f"write I({left})"
+        )
     sides = getattr(parsed, "lhs", None), getattr(parsed, "rhs", None)
     if any(side is None or isinstance(side, tuple) for side in sides) or len(sides[0]) != 1:  # type: ignore[arg-type]
         raise ValueError(
@@ -152,73 +103,179 @@ def _parse(spec: str, frame: Any) -> Any:
     return parsed
 
 
-def _variables(terms: Any, frame: Any) -> tuple[list[str], list[str]]:
-    """The columns that terms need, and those of them that are inside C()."""
-    from formulaic.utils.code import sanitize_variable_names
-    from formulaic.utils.variables import get_expression_variables
-
-    needed: dict[str, None] = {}
-    categories: dict[str, None] = {}
-    known = {"np", *require("formulaic.transforms", "tables").TRANSFORMS, *dir(builtins)}
+def _factors(terms: Any, table: Table) -> dict[str, ast.expr]:
+    found = {}
     for factor in (factor for term in terms for factor in term.factors):
         if factor.eval_method.value == "lookup":
-            needed[factor.expr] = None
+            found[factor.expr] = syntax.column_node(factor.expr)
         elif factor.eval_method.value == "python":
-            needed |= dict.fromkeys(re.findall(r"\bQ\(['\"](.*?)['\"]\)", factor.expr))
-            aliases: dict[str, str] = {}
-            code = sanitize_variable_names(factor.expr, {}, aliases)
-            for variable in get_expression_variables(code, {}, aliases):
-                name = (
-                    str(variable) if variable in frame.columns else str(variable).partition(".")[0]
-                )
-                is_function = (
-                    "callable" in {role.value for role in variable.roles} and name == variable
-                )
-                if not is_function and (name in frame.columns or name not in known):
-                    needed[name] = None
-                    if factor.expr.startswith("C("):
-                        categories[name] = None
-    return list(needed), list(categories)
+            found[factor.expr] = syntax.parse(factor.expr, table.columns)
+    return found
 
 
-def build(spec: str, data: Any) -> Design:
-    import narwhals as nw
+def _is_encoded(node: ast.expr) -> bool:
+    return syntax.callee(node)[0] in _ENCODERS
 
-    frame, library = as_frame(data, "data"), table_library(data)
-    parsed = _parse(spec, frame)
-    intercept = any(str(term) == "1" for term in parsed.rhs)
-    terms = [term for term in parsed.rhs if str(term) != "1"]
-    needed, categories = _variables([*terms, *parsed.lhs], frame)
-    for name in needed:
-        series = column(frame, name)
-        if name in categories or is_number(series):
+
+def _evaluate(terms: Terms, text: str, node: Any) -> Any:
+    """A factor's values. Those of `C(...)` are its argument's."""
+    if (name := syntax.column_of(node)) is not None:
+        return terms.column(name)
+    try:
+        # A transform may give NaN, as log does. That row is then a gap.
+        with np.errstate(all="ignore"):
+            return terms.value(node.args[0] if _is_encoded(node) else node)
+    except MemoryError:
+        raise
+    except Exception as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"the term {text} cannot be evaluated: {error}") from error
+
+
+def _require_numbers(text: str, column: Any) -> None:
+    check_meaning(text, column)
+    if not is_numeric(column):
+        raise TypeError(f"{text!r} holds text or categories, but must hold numbers here")
+
+
+def _plain(table: Table, terms: Terms, factors: dict[str, Any], values: dict[str, Any]) -> Operand:
+    """Factors side by side. Those that are columns of the table keep their type."""
+    operands = []
+    for text, node in factors.items():
+        if (name := syntax.column_of(node)) is not None:
+            operands.append(numbers(table[name]))
             continue
-        if series.dtype.is_temporal() or name == _lookup(parsed.lhs[0]):
-            numbers(series)
-        if series.dtype not in (nw.Categorical, nw.Enum) and _looks_numeric(series):
-            raise TypeError(
-                f"column {name!r} holds numbers as text: cast it to a numeric type, or write "
-                f"C({name}) if they are categories"
-            )
-        categories.append(name)
+        column = values[text] if text in values else _evaluate(terms, text, node)
+        _require_numbers(text, column)
+        if column.ndim == 2 and column.shape[1] != 1:
+            raise ValueError(f"{text} has {column.shape[1]} columns, but must have one")
+        operands.append(as_operand(column if column.ndim == 1 else column.iloc[:, 0]))
+    return side_by_side(operands, len(table))
 
-    lookups = [_lookup(term) for term in (*terms, *parsed.lhs)]
-    if all(name is not None and name not in categories for name in lookups):
-        # Plain columns need none of formulaic's copies.
-        *names, response = map(str, lookups)
-        X, y = _plain_columns(frame, names), numbers(column(frame, response))
-        encoder = Encoder(tuple(names))
+
+def _lookups(terms: Any) -> Any:
+    """A spec of the same terms, whose factors formulaic looks up and does not evaluate."""
+    types = formulaic.parser.types
+
+    def looked_up(factor: Any) -> Any:
+        literal = factor.eval_method.value == "literal"
+        return factor if literal else types.Factor(factor.expr, eval_method="lookup")
+
+    terms = [types.Term(map(looked_up, term.factors)) for term in terms]
+    formula = formulaic.SimpleFormula(terms, _ordering="none")
+    return formulaic.ModelSpec(formula=formula, na_action="ignore", output="numpy")
+
+
+def _row_states(values: dict[str, Any], n: int) -> tuple[Array, Array]:
+    """Whether all factors are present on each row, and whether all are finite too."""
+    present, finite = np.ones(n, bool), np.ones(n, bool)
+    for column in values.values():
+        present &= ~gaps_of(column)
+        finite &= ~infinities_of(column)
+    return present, present & finite
+
+
+def _matrix(
+    terms: Terms, spec: Any, factors: dict[str, Any], values: dict[str, Any], n: int
+) -> tuple[Operand, Any]:
+    """The design without its intercept, with NaN on rows that have no finite one, and its spec."""
+    rows, context = _row_states(values, n)[1], {}
+    for text, column in values.items():
+        part = column[rows].reset_index(drop=True)
+        if _is_encoded(factors[text]):
+            function = syntax.NAMESPACE[syntax.callee(factors[text])[0]]
+            context[text] = terms.call(factors[text], function, tidy(part))
+        elif column.ndim == 2:
+            metadata = column.attrs.get("metadata")
+            options = {} if metadata is None else {"metadata": metadata}
+            context[text] = formulaic.FactorValues(dict(part.items()), **options)
+        else:
+            context[text] = as_floats(part)
+    count = np.count_nonzero(rows)
+    try:
+        matrix = spec.get_model_matrix(pd.DataFrame(index=range(count)), context=context)
+    except formulaic.errors.FormulaicError as error:
+        raise ValueError(f"the formula cannot be evaluated: {error}") from error
+    names = matrix.model_spec.column_names
+    first = int(any(str(term) == "1" for term in spec.formula))
+    whole = np.full((len(names) - first, n), np.nan).T
+    whole[rows] = np.asarray(matrix, float).reshape(count, len(names))[:, first:]
+    low = None
+    for i, name in enumerate(names[first:]):
+        wide = name in values and values[name].ndim == 1 and values[name].dtype.kind == "i"
+        if wide and (rest := as_operand(values[name]).low) is not None:
+            low = np.zeros_like(whole) if low is None else low
+            low[:, i] = rest
+    return Operand(whole, low), matrix.model_spec
+
+
+def _levels(terms: Terms, node: ast.expr, column: Any, rows: Array) -> Any:
+    """A categorical factor's type: the levels that it is given, or else those on `rows`."""
+    if _is_encoded(node):
+        given = terms.call(node, lambda *_, levels=None, **__: levels, None)
+        if given is not None:
+            dtype = pd.CategoricalDtype(list(given))
+            as_categories(", ".join(syntax.columns_of(node)), column[rows], dtype)
+            return dtype
+    used = tidy(column[rows]).astype("category").cat.remove_unused_categories().cat.categories
+    return pd.CategoricalDtype(used)
+
+
+def build(spec: str, timeline: Timeline, usable: Any) -> Design:
+    """`usable()` gives the rows that their weights, clusters and keys do not remove."""
+    table, state = timeline.table, dict[str, Any]()
+    parsed, terms, n = _parse(spec, table), Terms(timeline, state, training=True), len(table)
+    right, left = _factors(parsed.rhs, table), _factors(parsed.lhs, table)
+    slopes = [term for term in parsed.rhs if str(term) != "1"]
+    factors, values, levels, model = right | left, dict[str, Any](), {}, None
+    for name in (name for node in factors.values() for name in syntax.columns_of(node)):
+        table[name]
+
+    # 1. Terms see all rows. Numeric columns that are terms need no evaluating yet.
+    stateful = [t for t, node in factors.items() if syntax.has_state(node)]
+    for text, node in factors.items():
+        name = syntax.column_of(node)
+        if name is None or not is_number(typed(table[name])):
+            # A transform has the gaps of its argument.
+            outermost = syntax.callee(node)[0] in syntax.STATEFUL
+            values[text] = _evaluate(terms, text, node.args[0] if outermost else node)  # type: ignore[attr-defined]
+            if not _is_encoded(node):
+                check_meaning(text, values[text])
+
+    def is_plain(text: str) -> bool:
+        single = text not in values or (values[text].ndim == 1 and is_numeric(values[text]))
+        return single and not _is_encoded(factors[text])
+
+    plain = all(len(term.factors) == 1 for term in slopes) and all(map(is_plain, right))
+    if stateful or not plain:
+        # 2. Rows with a gap are removed. 3. State and levels come from the finite ones that remain.
+        values |= {t: _evaluate(terms, t, node) for t, node in factors.items() if t not in values}
+        terms.remaining = usable() & _row_states(values, n)[1]
+        values |= {text: _evaluate(terms, text, factors[text]) for text in stateful}
+        plain = plain and all(map(is_plain, right))
+    if plain:
+        X, names = _plain(table, terms, right, values), list(right)
     else:
-        complete, rows = _complete_rows(frame, needed, categories)
-        left, right = (_materialise(side, complete) for side in (parsed.lhs, parsed.rhs))
-        X, y = _spread(right, rows), _spread(left, rows)
-        if y.values.shape[1] != 1:
-            raise ValueError(
-                f"the response of {spec!r} has {y.values.shape[1]} columns, but must have one"
-            )
-        y, names = Operand(y.values[:, 0]), list(right.model_spec.column_names[int(intercept) :])
-        used = _variables(terms, frame)[0]
-        direct = {str(factor.expr) for term in terms for factor in term.factors}
-        levels = {n: frozenset(complete[n].unique()) for n in categories if {n, f"C({n})"} & direct}
-        encoder = Encoder(None, right.model_spec, tuple(used), tuple(categories), levels)
-    return Design(Argument("X", X, tuple(names), library), Argument("y", y), intercept, encoder)
+        (present, finite), predictors = _row_states(values, n), {t: values[t] for t in right}
+        for text, node in right.items():
+            kind = syntax.callee(node)[0]
+            if kind == "C" or (kind != "hashed" and not is_numeric(values[text])):
+                levels[text] = _levels(terms, node, values[text], finite & terms.remaining)
+                codes = levels[text].categories.get_indexer(values[text])
+                predictors[text] = pd.Series(pd.Categorical.from_codes(codes, dtype=levels[text]))
+        X, model = _matrix(terms, _lookups(parsed.rhs), right, predictors, n)
+        X.values[present & ~finite] = np.inf
+        spoilt = present & ~finite & (not X.values.size)
+        names = list(model.column_names[len(parsed.rhs) - len(slopes) :])
+    if any(map(_is_encoded, left.values())):
+        raise TypeError(f"the response of {spec!r} must hold numbers, not categories")
+    y = tree_map(lambda part: part[:, 0], _plain(table, terms, left, values))
+    if not plain and spoilt.any():
+        # X has no column to hold the infinity.
+        y = y._replace(values=np.where(spoilt, np.inf, y.values))
+    return Design(
+        Argument("X", X, tuple(names), table.library),
+        Argument("y", y),
+        len(slopes) < len(parsed.rhs),
+        Encoder(right, timeline.keys, timeline.time, state, levels, model),
+    )

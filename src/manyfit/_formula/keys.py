@@ -5,27 +5,29 @@ from typing import Any
 
 import numpy as np
 
-from manyfit._inputs.tables import column, is_number, numbers
+from manyfit._extras import require
+from manyfit._inputs.arrays import table_library
+from manyfit._inputs.tables import Table, categories, is_category, is_number, numbers
 from manyfit._tree import Array
 
 
-def _ranks(values: Array) -> tuple[Array, int]:
+def ranks(values: Array) -> tuple[Array, int]:
     """Each value's rank among the distinct ones, and their number."""
     if values.dtype.kind in "iu" and values.size:
         low, high = int(values.min()), int(values.max())
         if high - low <= 4 * values.size:
-            # Counting is several times faster than sorting.
+            # Counting is several times faster than hashing.
             wide = values if values.itemsize == 8 else values.astype(np.intp)
             offsets = (wide - low if low else wide).astype(np.intp, copy=False)
             present = np.zeros(high - low + 1, bool)
             present[offsets] = True
             count = np.count_nonzero(present)
             return (offsets if present.all() else (present.cumsum() - 1).take(offsets)), int(count)
-    distinct, ranks = np.unique(values, return_inverse=True)
-    return ranks, len(distinct)
+    codes, distinct = require("pandas", "tables").factorize(values, True, False)
+    return codes, len(distinct)
 
 
-def _column_codes(series: Any) -> tuple[Array, int, Array | None]:
+def column_codes(series: Any) -> tuple[Array, int, Array | None]:
     """Sorted codes, an upper bound on them, and which are null."""
     import narwhals as nw
 
@@ -33,16 +35,18 @@ def _column_codes(series: Any) -> tuple[Array, int, Array | None]:
         values, _, missing = numbers(series)
         if values.dtype.kind == "f":
             missing = np.isnan(values) if missing is None else missing | np.isnan(values)
-        return *_ranks(values), missing
+        return *ranks(values), missing
     missing = series.is_null().to_numpy() if series.null_count() else None
-    if hasattr(series.to_native(), "factorize"):
+    library = table_library(series.to_native())
+    if is_category(series) and library != "polars":
+        return *ranks(categories(series).codes), missing
+    if library == "pandas":
         codes, distinct = series.to_native().factorize(sort=True)
         return codes, len(distinct), missing
-    keys = (
-        (series.cast(nw.String) if series.dtype == nw.Categorical else series)
-        .alias("key")
-        .to_frame()
-    )
+    if series.dtype in (nw.Date, nw.Datetime):
+        return *ranks(series.to_numpy().view(np.int64)), missing
+    keys = series.cast(nw.String) if series.dtype == nw.Categorical else series
+    keys = keys.alias("key").to_frame()
     distinct = keys.drop_nulls().unique().sort("key").with_row_index("code")
     joined = keys.with_row_index("row").join(distinct, on="key")
     codes = np.zeros(len(series), np.intp)
@@ -50,25 +54,28 @@ def _column_codes(series: Any) -> tuple[Array, int, Array | None]:
     return codes, len(distinct), missing
 
 
-def group_codes(frame: Any, names: Sequence[Any]) -> tuple[Array, int]:
+def group_codes(table: Table, names: Sequence[Any]) -> tuple[Array, int]:
     """Codes in the order of the keys, with -1 where a key is null, and the number of groups."""
-    codes, count, missing = _column_codes(column(frame, names[0]))
+    if not names:
+        return np.zeros(len(table), np.intp), 1
+    codes, count, missing = column_codes(table[names[0]])
     for name in names[1:]:
-        more, size, gaps = _column_codes(column(frame, name))
-        codes, count = _ranks(codes * (size + 1) + more)
+        more, size, gaps = column_codes(table[name])
+        codes, count = ranks(codes * (size + 1) + more)
         missing = gaps if missing is None else missing if gaps is None else missing | gaps
     if missing is None or not missing.any():
         return codes, count
-    ranks, count = _ranks(codes[~missing])
-    codes = np.full(len(frame), -1)
-    codes[~missing] = ranks
+    present, count = ranks(codes[~missing])
+    codes = np.full(len(table), -1)
+    codes[~missing] = present
     return codes, count
 
 
-def key_table(frame: Any, names: Sequence[Any], codes: Array, count: int) -> Any:
+def key_table(table: Table, names: Sequence[Any], codes: Array, count: int) -> Any:
     """One row for each group."""
     import narwhals as nw
 
     members = np.empty(count + 1, np.intp)
     members[codes] = np.arange(len(codes))
-    return nw.maybe_reset_index(frame[:, list(map(frame.columns.index, names))][members[:-1]])
+    columns = {name: nw.maybe_reset_index(table[name][members[:-1]]) for name in names}
+    return nw.from_dict(columns, backend=table.library)

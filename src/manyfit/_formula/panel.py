@@ -1,4 +1,4 @@
-"""Windows over the rows of a table, within groups and over periods."""
+"""Fits that depend on the order of a table's rows: windows, and sums over neighbours."""
 
 from typing import Any
 
@@ -6,8 +6,8 @@ import numpy as np
 
 from manyfit._data import Operand
 from manyfit._entry.layouts import rolling
+from manyfit._formula.timeline import Timeline
 from manyfit._inputs.arrays import Argument
-from manyfit._inputs.tables import column, numbers
 from manyfit._results.fit import Fit
 from manyfit._tree import Array, tree_map
 
@@ -16,76 +16,66 @@ SPARSEST = 100
 MOST_PERIODS = 5_000_000
 
 
-def periods_of(frame: Any, on: Any) -> tuple[Array, Array | None]:
-    """The integer periods, and which are null."""
-    series = column(frame, on)
-    if series.dtype.is_numeric():
-        values, _, missing = numbers(series)
-        if values.dtype.kind == "f":
-            missing = np.isnan(values) if missing is None else missing | np.isnan(values)
-            values = np.where(missing, 0, values)
-        if values.dtype.kind != "f" or np.all((values == values.round()) & np.isfinite(values)):
-            return values.astype(np.int64), missing
-    raise TypeError(
-        f"on={on!r} must be a column of integer periods, not {series.dtype}: number them, "
-        "as with 12 * year + month"
-    )
+def _check_span(timeline: Timeline, periods: int) -> None:
+    rows = len(timeline.order)
+    if periods > max(SPARSEST * rows, MOST_PERIODS):
+        raise ValueError(
+            f"with the gaps in {timeline.time or timeline.keys!r}, {rows:,} rows span {periods:,} "
+            "periods: use a coarser period, a shorter window or fewer lags"
+        )
 
 
-def _positions(groups: Array, periods: Array | None, window: int | None, on: Any) -> Array:
-    """Each row's place in its group's series, for rows sorted by group and period."""
-    starts = np.diff(groups, prepend=-1) != 0
-    steps = np.ones(len(groups), np.int64)
-    if periods is not None:
-        steps = np.diff(periods, prepend=periods[:1])
-        if np.any((steps == 0) & ~starts):
-            repeated = periods[(steps == 0) & ~starts][0]
-            raise ValueError(
-                f"column {on!r} has the period {repeated} twice in one group: "
-                "pass by=, or aggregate the rows"
-            )
-        # No window spans a longer gap, and an expanding one does not notice any.
-        steps = np.minimum(steps, window or 1)
-    totals = np.where(starts, 0, steps).cumsum()
-    return totals - np.maximum.accumulate(np.where(starts, totals, 0))
+def gathered(arguments: dict[str, Argument], sources: Array) -> dict[str, Any]:
+    """The arguments' rows at `sources`, with a gap for -1."""
+
+    def of(given: Argument) -> Argument:
+        padded = tree_map(
+            lambda a: a if len(a) else np.zeros((1, *a.shape[1:]), a.dtype), given.operand
+        )
+        values, low, missing = tree_map(lambda array: array[sources], padded)
+        if given.name == "y":
+            missing = sources < 0 if missing is None else missing | (sources < 0)
+        return given._replace(operand=Operand(values, low, missing), axes=None)
+
+    return {name: of(given) for name, given in arguments.items()}
+
+
+def spaced(timeline: Timeline, lags: int) -> Array:
+    """Row numbers by unit and time, with gaps (-1) that keep rows as far apart as they are.
+
+    Beyond `lags`, distances do not matter. The rows without a unit come last.
+    """
+    steps = timeline.steps(lags + 1)
+    if lags and (steps > 1).all() and not timeline.starts.all():
+        raise ValueError(
+            f"no two rows are in consecutive periods of {timeline.time!r}: number the periods in "
+            "steps of 1, or use dates"
+        )
+    _check_span(timeline, steps.sum())
+    places = steps.cumsum() - steps[:1]
+    sources = np.full(places[-1] + 1 if len(places) else 0, -1)
+    sources[places] = timeline.order
+    return np.concat([sources, np.flatnonzero(timeline.units < 0)])
 
 
 def roll(
     arguments: dict[str, Argument],
-    groups: Array,
-    periods: Array | None,
-    on: Any,
+    timeline: Timeline,
+    by_period: bool,
     window: int | None,
     **options: Any,
 ) -> Fit:
-    """One fit per row, in the rows' order. A row with a negative group is in no window."""
-    rows = np.flatnonzero(groups >= 0)
-    keys = (groups[rows],) if periods is None else (periods[rows], groups[rows])
-    rows = rows[np.lexsort(keys)]
-    owners = groups[rows]
-    positions = _positions(owners, None if periods is None else periods[rows], window, on)
+    """One fit per row, in the rows' order. A row without a unit is in no window."""
+    groups, rows, starts = timeline.units, timeline.order, timeline.starts
+    # No window spans a longer gap, and an expanding one does not notice any.
+    totals = np.where(starts, 0, timeline.steps(window or 1, by_period)).cumsum()
+    owners, positions = groups[rows], totals - np.maximum.accumulate(np.where(starts, totals, 0))
     lengths = np.zeros(groups.max(initial=-1) + 1, np.int64)
     np.maximum.at(lengths, owners, positions + 1)
-    if lengths.sum() > max(SPARSEST * len(rows), MOST_PERIODS):
-        raise ValueError(
-            f"column {on!r} spans {lengths.sum():,} periods for {len(rows):,} rows: "
-            "use a coarser period"
-        )
+    _check_span(timeline, lengths.sum())
 
     def fit_series(sources: Array) -> Fit:
-        """`sources` (series, length) are row numbers, or -1 for a gap."""
-
-        def gathered(given: Argument) -> Argument:
-            padded = tree_map(
-                lambda a: a if len(a) else np.zeros((1, *a.shape[1:]), a.dtype), given.operand
-            )
-            values, low, missing = tree_map(lambda array: array[sources], padded)
-            if given.name == "y":
-                missing = sources < 0 if missing is None else missing | (sources < 0)
-            return given._replace(operand=Operand(values, low, missing))
-
-        given: dict[str, Any] = {name: gathered(value) for name, value in arguments.items()}
-        return rolling(window=window, nan_policy="omit", **given, **options)
+        return rolling(window=window, nan_policy="omit", **gathered(arguments, sources), **options)
 
     # Series of similar lengths go together, so that none is padded to more than twice its own.
     blank = fit_series(np.full((1, 1), -1))

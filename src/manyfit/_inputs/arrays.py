@@ -1,27 +1,34 @@
 """One argument: its values, gaps, labels and number type."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 import array_api_compat as compat
 import numpy as np
 
 from manyfit import _linalg as la
-from manyfit._backends import Backend, is_foreign
+from manyfit._backends import Backend
 from manyfit._data import Operand
 from manyfit._tree import Array, DType, Shape, tree_map
 
 TABLE_LIBRARIES = ("pandas", "polars", "pyarrow")
 
 
+class Axis(NamedTuple):
+    """xarray's name for an axis, and the labels along it."""
+
+    name: Hashable = None
+    labels: Any = None
+
+
 class Argument(NamedTuple):
     name: str
     operand: Operand
-    #: For a table or a series: its columns' names, its library and its pandas index.
+    #: For a table or a series: its columns' names, and its library.
     columns: tuple[Any, ...] | None = None
     library: str | None = None
-    row_labels: Any = None
+    axes: tuple[Axis, ...] | None = None
 
     @property
     def values(self) -> Array:
@@ -32,11 +39,15 @@ class Argument(NamedTuple):
         return self.operand.values.shape
 
 
+def libraries_of(value: Any) -> set[str]:
+    """The packages that define the value's class and its bases."""
+    return {cls.__module__.partition(".")[0] for cls in type(value).__mro__}
+
+
 def table_library(value: Any) -> str | None:
     if type(value) is np.ndarray:
         return None
-    roots = (cls.__module__.partition(".")[0] for cls in type(value).__mro__)
-    return next((root for root in roots if root in TABLE_LIBRARIES), None)
+    return next(iter(libraries_of(value).intersection(TABLE_LIBRARIES)), None)
 
 
 def is_lazy(value: Any) -> bool:
@@ -44,29 +55,12 @@ def is_lazy(value: Any) -> bool:
 
 
 def unmasked(values: Any) -> Operand:
-    """A NumPy array, whose mask if it has one becomes the operand's gaps."""
+    """As a NumPy array. If reading gives a mask, that becomes the operand's gaps."""
     if type(values) is np.ndarray:
         return Operand(values)
-    mask = getattr(values, "mask", False) if isinstance(values, np.ndarray) else False
-    return Operand(np.asarray(values), None, mask if np.ndim(mask) else None)
-
-
-def array_argument(name: str, value: Any) -> Argument:
-    if hasattr(value, "nnz") or hasattr(value, "nse"):
-        raise TypeError(f"{name} is sparse: convert it to a dense array, as with {name}.toarray()")
-    if is_foreign(value):
-        operand = Operand(value)
-    else:
-        try:
-            if isinstance(value, list | tuple) and any(hasattr(v, "mask") for v in value[:1]):
-                value = np.ma.stack(value)
-            operand = unmasked(value)
-        except ValueError as error:
-            raise ValueError(
-                f"{name} is ragged: pad it with NaN and pass nan_policy='omit', or use grouped"
-            ) from error
-    check_real(name, operand.values.dtype)
-    return Argument(name, operand)
+    values = np.asanyarray(values)
+    mask = getattr(values, "mask", False)
+    return Operand(np.asarray(values), None, mask if np.ndim(mask) or mask else None)
 
 
 def _kind(dtype: DType) -> str:

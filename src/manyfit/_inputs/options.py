@@ -9,8 +9,8 @@ import numpy as np
 
 from manyfit._backends import backend_of
 from manyfit._data import Operand
+from manyfit._inputs.arguments import argument
 from manyfit._inputs.arrays import Argument, is_integer, is_lazy
-from manyfit._inputs.tables import argument
 from manyfit._tree import Array
 
 
@@ -94,6 +94,8 @@ def tail_of(level: Any) -> Any:
 def codes_argument(name: str, value: Any) -> Argument:
     """Integer codes, with -1 for a null."""
     cure = "number them from 0, as np.unique(labels, return_inverse=True)[1] does, or use formula"
+    if isinstance(value, list | tuple) and value and all(isinstance(v, str) for v in value):
+        cure += " with the name of one column, which may combine several"
     try:
         codes = argument(name, value)
     except TypeError as error:

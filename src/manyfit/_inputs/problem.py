@@ -9,7 +9,9 @@ import numpy as np
 from manyfit import _linalg as la
 from manyfit._backends import Backend, backend_of
 from manyfit._data import Data, Model, Operand
+from manyfit._inputs.arguments import argument
 from manyfit._inputs.arrays import Argument, is_lazy, on_backend, working_dtype
+from manyfit._inputs.labels import Placed, check_pairs, unsorted_times
 from manyfit._inputs.options import (
     HAC,
     Cluster,
@@ -21,9 +23,8 @@ from manyfit._inputs.options import (
     omits,
 )
 from manyfit._inputs.shapes import Place, as_axis, locate
-from manyfit._inputs.tables import argument, check_indexes
 from manyfit._kernels import for_size
-from manyfit._models.robust import Covariance
+from manyfit._models.sandwich import Covariance
 from manyfit._tree import Array, Shape, Tree, tree_map
 
 # A fit takes some ten k x k matrices, and k³ steps.
@@ -61,6 +62,8 @@ class Problem(NamedTuple):
     columns: tuple[Any, ...] | None
     library: str | None
     lazy: bool
+    #: The arguments that have labels.
+    labelled: Sequence[Placed] = ()
 
     @property
     def batches(self) -> list[Shape]:
@@ -76,13 +79,38 @@ class Problem(NamedTuple):
         return self.backend.run(_arranged, plan, None, self.data, self.clusters, *more)
 
 
+def in_time_order(problem: Problem, repeats: str = "raise") -> tuple[Problem, Array | None]:
+    """The problem with its rows sorted if their labels are times, and the order that did it.
+
+    `repeats` says what to do where a time occurs twice: "raise", "sort" or "leave".
+    """
+    times = unsorted_times(problem.labelled) if problem.labelled else None
+    if times is None or (repeats == "leave" and not times.is_unique):
+        return problem, None
+    if problem.lazy or times.hasnans or (repeats == "raise" and not times.is_unique):
+        raise ValueError(
+            "the result depends on the order of the rows, whose times are not sorted: sort them, "
+            "or for a panel use formula with order= and panel="
+        )
+    backend, order = problem.backend, times.argsort(kind="stable")
+
+    def rearranged(tree: Tree, place: Place) -> Tree:
+        axis, at = -2 if place.has_columns else place.axis, la.asarray(backend, order)
+        return tree_map(lambda array: backend.take(array, at, axis), tree)
+
+    places, first = problem.layout.places, len(problem.data.x)
+    operands = list(map(rearranged, problem.data.operands, places))
+    data = Data(tuple(operands[:first]), *operands[first:])
+    return problem._replace(data=data, clusters=rearranged(problem.clusters, places[-1])), order
+
+
 def with_a_row(backend: Backend, data: Data, clusters: Array | None) -> tuple[Data, Array | None]:
     """No rows at all become one row that is removed."""
     if data.n != 0:
         return data, clusters
     data, clusters = tree_map(lambda array: la.pad(array, 1, -2), (data, clusters))
-    weights = data.weights or Operand(backend.xp.zeros_like(data.operands[-1].values))
-    return data._replace(weights=weights), clusters
+    removed = la.full(backend, (1,) * (data.ndim + 2), True, backend.xp.bool)
+    return data._replace(y=data.y._replace(missing=removed)), clusters  # type: ignore[union-attr]
 
 
 def _arranged(
@@ -133,11 +161,14 @@ def prepare(
     axis: int = -1,
     others: Sequence[Any] = (),
     either_side: bool = False,
+    ordered: bool = True,
+    call: str = "ols({}{})",
 ) -> Problem:
     """The predictors are the `designs` (..., n, p) and then `x`, which has no column axis.
 
     `others` are further arrays that decide the back end. With `either_side`, the solver can work
-    on the rows if they are fewer than the columns.
+    on the rows if they are fewer than the columns. With `ordered`, `HAC` sorts them by time.
+    `call` is the caller's form, for messages.
     """
     intercept, omit = boolean("intercept", intercept), omits(nan_policy)
     check_cov_type(cov_type)
@@ -156,10 +187,11 @@ def prepare(
 
     first, arrays = len(predictors), [item.operand.values for item in everything]
     shapes = tuple([(item.name, item.operand.values.shape) for item in everything])
-    places, ndim, n, widths, axis = locate(shapes, len(designs), first, as_axis(axis))
+    places, ndim, n, widths, axis = locate(shapes, len(designs), first, as_axis(axis), call)
     libraries = [item.library for item in everything if item.library]
-    if libraries:
-        check_indexes(everything)
+    labelled = [pair for pair in zip(everything, places, strict=True) if pair[0].axes]
+    if labelled:
+        check_pairs(labelled)
     eager = [array for array in arrays if not is_lazy(array)]
     backend, lazy = backend_of(*eager, *others), len(eager) < len(arrays)
     if lazy and not backend.on_host:
@@ -175,9 +207,9 @@ def prepare(
     if len(exact) > MOST_COLUMNS and not (either_side and n <= MOST_COLUMNS):
         raise ValueError(
             f"X has {len(exact):,} columns, and the limit is {MOST_COLUMNS:,}. If the predictors "
-            "are in its rows, transpose it. For more columns than rows, use ridge with alpha > 0"
+            "are in its rows, transpose it. For more columns than rows, use ridge"
         )
-    return Problem(
+    problem = Problem(
         backend if lazy else for_size(backend, _elements(arrays)),
         Data(tuple(operands[:first]), *operands[first:]),
         None if codes is None else codes_on(backend, codes.values, count),
@@ -188,4 +220,6 @@ def prepare(
         predictors[-1].columns,
         libraries[0] if libraries else None,
         lazy,
+        labelled,
     )
+    return in_time_order(problem)[0] if ordered and isinstance(cov_type, HAC) else problem

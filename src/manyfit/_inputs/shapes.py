@@ -69,11 +69,11 @@ class Located(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def locate(
-    shapes: tuple[tuple[str, Shape], ...], leading: int, response: int, axis: int
+    shapes: tuple[tuple[str, Shape], ...], leading: int, response: int, axis: int, call: str
 ) -> Located:
     """Where the rows of named arguments are. The `leading` ones are designs (..., n, p).
 
-    The predictors end before y, which is number `response`.
+    The predictors end before y, which is number `response`. Advice fills the two blanks of `call`.
     """
     arguments = [Named(*pair) for pair in shapes]
     y, designs = arguments[response], arguments[:leading]
@@ -107,7 +107,7 @@ def locate(
         if place.rows(item.shape) != n:
             raise ValueError(
                 f"{item.name} {item.shape} has {place.rows(item.shape)} observations and y "
-                f"{y.shape} has {n}{_suggestion(item, place, y, n)}"
+                f"{y.shape} has {n}{_suggestion(item, place, y, n, call)}"
             )
         batches.append(place.batch(item.shape))
     if any(batches):
@@ -128,20 +128,23 @@ def check_broadcast(names: Sequence[str], batches: Sequence[Shape]) -> None:
             )
 
 
-def _suggestion(item: Named, place: Place, y: Named, n: int) -> str:
+def _suggestion(item: Named, place: Place, y: Named, n: int, call: str) -> str:
     rows, name = place.rows(item.shape), item.name
-    call = {"X": "ols(X, {})", "x": "line(x, {})"}.get(name, "{}")
+    first = "x" if call.startswith(("line", "pearson")) else "X"
     if len(y.shape) > 1 and y.shape[-1] == 1 and y.shape[-2] == rows:
-        return f". For one response, drop the column axis: {call.format('y[..., 0]')}"
+        return f". For one response, drop the column axis: {call.format(f'{first}, y[..., 0]', '')}"
     if name == "X" and place.has_columns and item.shape[-1] == n:
         return (
-            ". For one predictor per fit, use line(X, y) or ols(X[..., None], y). If the "
-            "predictors are in the rows of X, use ols(X.mT, y)"
+            f". For one predictor per fit, use line(X, y) or {call.format('X[..., None], y', '')}. "
+            f"If the predictors are in the rows of X, use {call.format('X.mT, y', '')}"
         )
+    if name == "X" and len(y.shape) > 2 and item.shape[:-1] == y.shape[:-1]:
+        meant = call.format("X[..., None, :, :], y", ", axis=-2")
+        return f". For several responses to each design, use {meant}"
     if name == "X" and item.shape == y.shape:
         return ". For one predictor per fit, use line(X, y, axis=0)"
     if len(y.shape) > 1 and rows in y.shape:
-        meant = call.format(f"y, axis={y.shape.index(rows)}")
+        meant = call.format(f"{first}, y", f", axis={y.shape.index(rows)}")
         return f". If that is the observation axis of y, name it: {meant}"
     if not place.has_columns and item.shape[-2:] == (n, 1):
         return f". {name} takes no column axis here: pass {name}[..., 0], or call ols(X, y)"

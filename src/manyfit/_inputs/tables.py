@@ -1,4 +1,4 @@
-"""pandas, Polars and Arrow tables, through narwhals."""
+"""pandas, Polars and Arrow tables, however they store their columns."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,29 +8,96 @@ import numpy as np
 from manyfit._backends import NUMPY
 from manyfit._data import Operand
 from manyfit._extras import require
-from manyfit._inputs.arrays import Argument, array_argument, table_library, working_dtype
+from manyfit._inputs.arrays import Axis, table_library, working_dtype
 
 
-def as_frame(table: Any, name: str) -> Any:
+class Table:
+    """Only the columns that are read have to make sense."""
+
+    def __init__(self, native: Any, name: str) -> None:
+        self.native, self.library = native, table_library(native)
+        if self.library == "polars" and hasattr(native, "collect"):
+            raise TypeError(f"{name} is a lazy table: collect it first")
+        if self.library is None or len(getattr(native, "shape", ())) != 2:
+            raise TypeError(
+                f"{name} must be a pandas, Polars or Arrow table, not {type(native).__name__}"
+            )
+        self.columns = list(native.column_names if self.library == "pyarrow" else native.columns)
+        self.rows = Axis(None, native.index if self.library == "pandas" else None)
+
+    def __len__(self) -> int:
+        return len(self.native)
+
+    def __getitem__(self, name: Any) -> Any:
+        """A column, as a narwhals series."""
+        if name not in self.columns:
+            shown = ", ".join(map(repr, self.columns[:20])) + ", ..." * (len(self.columns) > 20)
+            raise ValueError(f"the table has no column {name!r}: its columns are {shown}")
+        if self.columns.count(name) > 1:
+            raise ValueError(f"the table has several columns named {name!r}: rename or drop some")
+        return as_series(self.native[name]).alias(name)
+
+
+def _plain_arrow(values: Any) -> Any:
+    """An Arrow column in a type that Arrow's own functions take."""
+    pa = require("pyarrow", "tables")
+    values = values if hasattr(values, "chunks") else pa.chunked_array([values])
+    if pa.types.is_run_end_encoded(values.type):
+        values = require("pyarrow.compute", "tables").run_end_decode(values)
+    plain = {pa.string_view(): pa.large_string(), pa.null(): pa.int8(), pa.float16(): pa.float32()}
+    if pa.types.is_dictionary(values.type) and values.type.value_type in plain:
+        kind = values.type
+        return values.cast(pa.dictionary(pa.int32(), plain[kind.value_type], kind.ordered))
+    return values.cast(plain[values.type]) if values.type in plain else values
+
+
+def _arrow_categories(values: Any) -> Any:
+    labels = values.to_pandas().array
+    return labels if labels.ordered else labels.reorder_categories(labels.categories.sort_values())
+
+
+def as_series(native: Any) -> Any:
     import narwhals as nw
 
-    frame = nw.from_native(table, pass_through=True)
-    if isinstance(frame, nw.LazyFrame):
-        raise TypeError(f"{name} is a lazy table: collect it first")
-    if not isinstance(frame, nw.DataFrame):
-        raise TypeError(
-            f"{name} must be a pandas, Polars or Arrow table, not {type(table).__name__}"
-        )
-    return frame
+    library = table_library(native)
+    if library == "pyarrow":
+        native = _plain_arrow(native)
+    elif library == "polars" and native.dtype == require(library, "tables").Null:
+        native = native.cast(int)
+    elif library == "pandas":
+        pd = require(library, "tables")
+        if isinstance(native.dtype, pd.ArrowDtype):
+            values = _plain_arrow(native.array.__arrow_array__())
+            labelled = hasattr(values.type, "ordered")
+            values = (_arrow_categories if labelled else pd.arrays.ArrowExtensionArray)(values)
+            native = pd.Series(values, native.index, name=native.name)
+        elif isinstance(native.dtype, pd.SparseDtype):
+            native = native.sparse.to_dense()
+    return nw.from_native(native, series_only=True)
 
 
-def column(frame: Any, name: Any) -> Any:
-    if name not in frame.columns:
-        shown = ", ".join(map(repr, frame.columns[:20])) + (
-            ", ..." if len(frame.columns) > 20 else ""
+def unboxed(values: Any) -> Any:
+    """A pandas series of Python objects in the type that they have, if it is not text."""
+    pd = require("pandas", "tables")
+    if values.dtype != object:
+        return values
+    kind = pd.api.types.infer_dtype(values.dropna())
+    if kind == "integer":
+        values = values.where(values.notna(), None)
+        small = values.dropna().abs().max() < 2**63
+        return values.astype("Int64" if small else float)
+    if kind in ("floating", "mixed-integer-float", "decimal", "empty"):
+        return values.where(values.notna(), np.nan).astype(float)
+    if kind in ("date", "datetime", "datetime64"):
+        return pd.Series(
+            pd.array(values.map(pd.Timestamp).tolist()), values.index, name=values.name
         )
-        raise ValueError(f"the table has no column {name!r}: its columns are {shown}")
-    return frame.get_column(name)
+    return values.convert_dtypes() if kind == "boolean" else values.infer_objects()
+
+
+def typed(series: Any) -> Any:
+    native = series.to_native()
+    return as_series(unboxed(native)) if table_library(native) == "pandas" else series
 
 
 def is_number(series: Any) -> bool:
@@ -39,11 +106,35 @@ def is_number(series: Any) -> bool:
     return series.dtype.is_numeric() or series.dtype == nw.Boolean
 
 
+def is_category(series: Any) -> bool:
+    import narwhals as nw
+
+    return series.dtype in (nw.Categorical, nw.Enum)
+
+
+def is_time(series: Any) -> bool:
+    return series.dtype.is_temporal() or "period" in str(getattr(series.to_native(), "dtype", ""))
+
+
+def categories(series: Any) -> Any:
+    """A column of categories as pandas holds them. Unless they have an order, they are sorted."""
+    import narwhals as nw
+
+    native = series.to_native()
+    if table_library(native) == "pandas":
+        return native.array
+    if table_library(native) == "pyarrow":
+        return _arrow_categories(native)
+    levels = series.dtype.categories if series.dtype == nw.Enum else None
+    return require("pandas", "tables").Categorical(series.to_numpy(), levels, levels is not None)
+
+
 def numbers(series: Any) -> Operand:
     """A column's values (n,). Nulls are gaps. In pandas, NaN is how a float column holds one."""
     import narwhals as nw
 
-    if series.dtype.is_temporal():
+    series = series if is_number(series) else typed(series)
+    if is_time(series):
         raise TypeError(
             f"column {series.name!r} holds dates or durations: subtract an origin and divide by "
             "a unit, such as one day"
@@ -53,7 +144,7 @@ def numbers(series: Any) -> Operand:
             f"column {series.name!r} holds {series.dtype} values, such as text, and not numbers: "
             "cast it to a numeric type, or use formula for categories"
         )
-    if series.dtype == nw.Decimal:
+    if series.dtype in (nw.Decimal, nw.Int128, nw.UInt128):
         series = series.cast(nw.Float64)
     if not series.null_count():
         return Operand(series.to_numpy())
@@ -64,9 +155,9 @@ def numbers(series: Any) -> Operand:
 def side_by_side(columns: Sequence[Operand], n: int) -> Operand:
     """Columns (n,) as one operand (n, p), in which integers keep all their digits."""
     if not columns:
-        return Operand(np.empty((n, 0), np.float32))
+        return Operand(np.empty((n, 0), np.int8))
     values, low, missing = [c.values for c in columns], None, None
-    if len({array.dtype for array in values}) > 1:
+    if len({array.dtype for array in values}) > 1 or any(c.low is not None for c in columns):
         dtype = working_dtype(NUMPY, (array.dtype for array in values))
         parts = [c.parts(np, dtype) for c in columns]
         values = [high for high, _ in parts]
@@ -77,40 +168,3 @@ def side_by_side(columns: Sequence[Operand], n: int) -> Operand:
             [np.zeros(n, bool) if c.missing is None else c.missing for c in columns]
         ).T
     return Operand(np.stack(values).T, low, missing)
-
-
-def argument(name: str, value: Any, columns: Sequence[Any] | None = None) -> Argument:
-    """Any argument. Of a table, `columns` are taken if given."""
-    if type(value) is np.ndarray and value.dtype.kind == "f":
-        return Argument(name, Operand(value))
-    if isinstance(value, Argument):
-        return value
-    library = table_library(value)
-    if library is None:
-        return array_argument(name, value)
-    import narwhals as nw
-
-    if library == "pyarrow" and not hasattr(value, "schema") and not hasattr(value, "chunks"):
-        value = require(library, "tables").chunked_array([value])
-    table = nw.from_native(value, allow_series=True, pass_through=True)
-    if table is value:
-        return array_argument(name, value)
-    index = value.index if library == "pandas" else None
-    if isinstance(table, nw.Series):
-        names = None if table.name in (None, "") else (table.name,)
-        return Argument(name, numbers(table), names, library, index)
-    frame = as_frame(value, name)
-    names = tuple(frame.columns if columns is None else columns)
-    operand = side_by_side([numbers(column(frame, label)) for label in names], len(frame))
-    return Argument(name, operand, names, library, index)
-
-
-def check_indexes(arguments: Sequence[Argument]) -> None:
-    indexed = [a for a in arguments if a.row_labels is not None]
-    for other in indexed[1:]:
-        if not other.row_labels.equals(indexed[0].row_labels):
-            first = indexed[0].name
-            raise ValueError(
-                f"the index of {other.name} differs from that of {first}, so their rows do not "
-                f"pair up: align them, as with {other.name}.loc[{first}.index]"
-            )

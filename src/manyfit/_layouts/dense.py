@@ -64,7 +64,7 @@ class Dense(Visitable):
         return Dense(self.backend, self.model, data, self.length)
 
     def at(self, index: Index) -> "Dense":
-        return Dense(self.backend, self.model, self.data, self.length, index)
+        return Dense(self.backend, self.model, self.data, self.length, index, self._clean)
 
     @property
     def size(self) -> float:
@@ -82,6 +82,10 @@ class Dense(Visitable):
         if index is not None or model.axis != -1:
             data = tree_map(lambda array: self.backend.gather(array, index), data)
         return Rows(self.backend, model, data, self._clean)
+
+    def rows(self) -> Rows:
+        """All rows at once."""
+        return self._rows(self.model, self.data, self._index)
 
     def reduce(self, primitive: Callable[..., Tree], *arguments: Any, dtype: DType = None) -> Tree:
         backend, model = self.backend, self.model
@@ -101,7 +105,7 @@ class Dense(Visitable):
             loads = [(self._index[0].shape, (PAIR_SIZE if paired else 2) * size * (model.k + 1))]
             return backend.map_blocks(of_fits, (self._index, *arguments), loads, model.dtype)
 
-        length, paired = self.length, primitive is products.doubled_products
+        length, paired = self.length, primitive.__code__ in products.IN_PAIRS
         if paired and length < self.data.n:
             length = products.block_length(self.data.n, max(FEWEST_ROWS, length / 8))
         return products.fold_rows(backend, primitive, part, self.data.n, length)

@@ -114,9 +114,17 @@ class GroupRows(Rows):
             sums = [la.cast(self._sizes, z.dtype)[None, :], self._sums(z), *sums]
         return la.symmetric(backend.xp.concat(sums), z.shape[0] + counted)
 
-    def apply(self, matrix: Array, values: Array) -> Array:
-        terms = [self.spread(matrix[:, i, :]) * values[i, :] for i in range(values.shape[0])]
-        return sum(terms[1:], terms[0]) if terms else 0.0
+    def apply(self, matrix: Number, values: Number) -> Number:
+        if not isinstance(values, doubled.Doubled):
+            terms = [self.spread(matrix[:, i, :]) * values[i, :] for i in range(values.shape[0])]
+            return sum(terms[1:], terms[0]) if terms else 0.0
+
+        def term(i: Any) -> doubled.Doubled:
+            factors = tree_map(lambda part: self.backend.slice(part, i, 1, 1)[:, 0, :], matrix)
+            column = tree_map(lambda part: self.backend.slice(part, i, 1, 0), values)
+            return column * tree_map(self.spread, factors)
+
+        return self.backend.loop(values.shape[0] - 1, lambda i, total: total + term(i + 1), term(0))
 
     def earlier(self, values: Array, most: int) -> Callable[[Any], Array]:
         """As for dense rows, if each group's rows lie together."""
@@ -164,13 +172,25 @@ class Groups(Visitable):
         self._count = grouping.groups if index is None else index[0].shape[0]
 
     def at(self, index: Index) -> "Groups":
-        return Groups(self.backend, self._grouping, self.data, self._codes, index)
+        return Groups(self.backend, self._grouping, self.data, self._codes, index, self._clean)
 
     @property
     def size(self) -> float:
         """The elements that one fit's algebra takes, or fewer if that made too many blocks."""
         budget = self.backend.budget(self.model.dtype) * self.backend.fallback_share
         return min(4 * self.model.k**2, budget * MOST_BLOCKS / self._count)
+
+    def rows(self) -> tuple[GroupRows, Array]:
+        """On the host, all rows of the groups at the index, and where they are."""
+        slots = self._slots(self._codes)
+        (places,) = (slots >= 0).nonzero()
+        data = tree_map(lambda array: self.backend.take(array, places, 0), self.data)
+        grouping = Grouping(self.model, self._count, True)
+        return GroupRows(self.backend, grouping, data, slots[places]), places
+
+    def fallback_size(self, copies: float = 1) -> float:
+        # Rows are visited in blocks anyway, and each block of groups looks through all the codes.
+        return super().fallback_size()
 
     def _slots(self, codes: Array) -> Array:
         """For each code, its group's place in the index, or -1."""
@@ -194,7 +214,7 @@ class Groups(Visitable):
         backend, n, count = self.backend, self.data.n, self._count
         # Each block costs as much as its sums, so it has more rows than there are groups.
         most = max(FEWEST_ROWS, backend.budget(model.dtype) / (model.k + 1), count)
-        if key is products.doubled_products or not (self._index is None or backend.on_host):
+        if key.__code__ in products.IN_PAIRS or not (self._index is None or backend.on_host):
             most = max(FEWEST_ROWS, most * backend.fallback_share / 4, count)
             most = min(most, MOST_ROWS) if model.dtype == backend.float32 else most
 
@@ -208,7 +228,7 @@ class Groups(Visitable):
         def of_some(places: Array, slots: Array) -> Tree:
             data = tree_map(lambda array: backend.take(array, places, 0), self.data)
             grouping = Grouping(model, count, not backend.compiles)
-            return function(GroupRows(backend, grouping, data, slots), lambda: places)
+            return function(GroupRows(backend, grouping, data, slots, self._clean), lambda: places)
 
         def among(start: int, size: int) -> Tree:
             slots = self._slots(self._codes[start : start + size])

@@ -4,6 +4,7 @@ These are the references for the kernels that read data as it is stored. A layou
 one of them over all its rows.
 """
 
+import copy
 import functools
 import math
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from typing import Any, Protocol, Self
 
 from manyfit import _linalg as la
 from manyfit._backends import Backend
-from manyfit._data import Index, Model, Origins, Ranges, Scales, Sums, batch_of, design_batch
+from manyfit._data import Data, Index, Model, Origins, Ranges, Scales, Sums, batch_of, design_batch
 from manyfit._kernels import Function
 from manyfit._layouts import columns
 from manyfit._layouts.rows import Rows
@@ -70,11 +71,18 @@ def nearest_zero(backend: Backend, least: Array, greatest: Array) -> Array:
 # The primitives
 
 _MAXIMA: set[Callable[..., Any]] = set()
+IN_PAIRS: set[Any] = set()
 
 
 def by_maximum(function: Function) -> Function:
     """Mark a function whose results for two blocks of rows merge by their maximum, not sum."""
     _MAXIMA.add(function)
+    return function
+
+
+def in_pairs(function: Function) -> Function:
+    """Mark a function that works in doubled precision, and so needs smaller blocks."""
+    IN_PAIRS.add(function.__code__)
     return function
 
 
@@ -147,6 +155,7 @@ def ranges(rows: Rows) -> tuple[Ranges, Ranges]:
     return of(rows.x_parts, rows.model.intercept), of([rows.y_parts], False)
 
 
+@in_pairs
 def doubled_products(rows: Rows, origins: Origins, scales: Scales) -> Sums:
     """The cross-products as pairs of floats."""
     assert rows.y_parts is not None
@@ -202,6 +211,22 @@ class Visitable:
 
     backend: Backend
     model: Model
+    data: Data
+
+    @property
+    def size(self) -> float:
+        raise NotImplementedError
+
+    def fallback_size(self, copies: float = 1) -> float:
+        """How many fits to redo at a time, with `copies` of their rows."""
+        budget = self.backend.budget(self.model.dtype) * self.backend.fallback_share
+        return budget / self.size / (copies if self.backend.on_host else 1)
+
+    def constant(self) -> Self:
+        """The same fits, through whose data no derivative passes."""
+        fits = copy.copy(self)
+        fits.data = self.backend.stop_gradient(self.data)
+        return fits
 
     def at(self, index: Index) -> Self:
         """The fits at `index`."""

@@ -3,9 +3,10 @@
 Per-row arrays are (..., c, n): c columns of n rows. Per-fit arrays are (..., c).
 """
 
+import copy
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 from manyfit import _linalg as la
 from manyfit._backends import Backend
@@ -55,6 +56,13 @@ class Rows:
             keep = present if keep is None else keep & present
         return keep
 
+    def constant(self) -> Self:
+        """The same rows, through which no derivative passes."""
+        rows = copy.copy(self)
+        for name in ("x_parts", "y_parts", "weights"):
+            setattr(rows, name, self.backend.stop_gradient(getattr(self, name)))
+        return rows
+
     # What differs for groups
 
     def spread(self, values: Array) -> Array:
@@ -88,8 +96,10 @@ class Rows:
         """Weighted sums of products of the blocks' columns, after the ones if there are any."""
         return columns.gram(self.backend, blocks, self.model.intercept, self.keep, self.root)
 
-    def apply(self, matrix: Array, values: Array) -> Array:
+    def apply(self, matrix: Number, values: Number) -> Number:
         """The j combinations of k columns that each fit's matrix (..., k, j) gives."""
+        if isinstance(values, doubled.Doubled):
+            return doubled.cross(*tree_map(lambda part: part.mT, (matrix, values)))
         return columns.apply(self.backend, matrix, values)
 
     def earlier(self, values: Array, most: int) -> Callable[[Any], Array]:

@@ -107,6 +107,12 @@ def widened(values: Array) -> Number:
     return arrays.cast(values, wide)
 
 
+def of_pair(pair: Doubled) -> Number:
+    """A pair of floats in doubled precision as `widened` holds it."""
+    wide = wide_dtype(backend_of(pair.high), pair.dtype)
+    return pair if wide is None else arrays.cast(pair.high, wide) + arrays.cast(pair.low, wide)
+
+
 def rounded(number: Number) -> Array:
     """The nearest plain array."""
     return number.high + number.low if isinstance(number, Doubled) else number
@@ -128,7 +134,7 @@ def power_of_two(values: Array) -> Array:
     """A power of two from half of each value up to it."""
     xp = backend_of(values).xp
     limits = precision(xp, values.dtype)
-    values = xp.maximum(values, limits.smallest)
+    values = xp.maximum(backend_of(values).stop_gradient(values), limits.smallest)
     # The gap to the next float down is a power of two, unless it underflows.
     small = values < 1
     lifted = xp.where(small, values / limits.eps, values)
@@ -163,6 +169,14 @@ def total(
         grid = xp.maximum(grid * 2.0**-gain, xp.finfo(grid.dtype).smallest_normal)
         sums.append(add(coarse))
     return _sum_of([*sums, add(rest + terms.low)])
+
+
+def careful_sums(values: Array, add: Callable[[Array], Array]) -> Array:
+    """`add(values)`, which has their shape, without the rounding of large partial sums."""
+    xp = backend_of(values).xp
+    grid = power_of_two(add(xp.abs(values))) * 2.0 ** (3 - precision(xp, values.dtype).bits)
+    coarse = backend_of(values).stop_gradient(_on_grid(values, grid))
+    return add(coarse) + add(values - coarse)
 
 
 def _sum_of(terms: list[Array]) -> Doubled:

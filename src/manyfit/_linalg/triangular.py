@@ -6,10 +6,20 @@ from manyfit import _linalg as la
 from manyfit._backends import Backend
 from manyfit._tree import Array
 
+# Wider matrices are inverted by halves, so that most of the work is in matrix products.
+WIDEST_LOOP = 48
+
 
 def invert_triangle(backend: Backend, upper: Array) -> Array:
     """The inverse of an upper triangular matrix with no zero on its diagonal."""
     xp, k = backend.xp, upper.shape[-1]
+    if k > WIDEST_LOOP:
+        half = k // 2
+        first = invert_triangle(backend, upper[..., :half, :half])
+        second = invert_triangle(backend, upper[..., half:, half:])
+        corner = -la.matmul(la.matmul(first, upper[..., :half, half:]), second)
+        top = xp.concat([first, corner], axis=-1)
+        return xp.concat([top, la.pad(second, half, -1, before=True)], axis=-2)
     eye, diagonal = la.eye(backend, k, upper.dtype), la.diagonal(upper)
     places = la.arange(backend, k)
 

@@ -9,16 +9,13 @@ from typing import NamedTuple
 
 from manyfit import _linalg as la
 from manyfit._backends import Backend
-from manyfit._data import Counts, Data, Model, Operand, Origins
-from manyfit._layouts.merge import joint_origin
+from manyfit._data import Counts, Data, Operand
 from manyfit._layouts.rows import Rows
-from manyfit._layouts.windows import Chunks, rows_at
 from manyfit._lstsq.solution import (
     Design,
     Response,
     Solution,
     scaled_residuals,
-    shifted_params,
     unshift,
 )
 from manyfit._tree import Array
@@ -47,7 +44,7 @@ def _total(*terms: Array | None) -> Array | None:
     return sum(present[1:], present[0]) if present else None
 
 
-def _row_changes(rows: Rows, data: Data, tangents: Data) -> Changes:
+def row_changes(rows: Rows, data: Data, tangents: Data) -> Changes:
     """The tangents of a block's retained rows."""
     xp, model = rows.backend.xp, rows.model
     x = None
@@ -72,7 +69,7 @@ def _row_changes(rows: Rows, data: Data, tangents: Data) -> Changes:
 
 def row_tangents(rows: Rows, data: Data, tangents: Data, solution: Solution) -> Tangents:
     design, response = solution[:2]
-    change = _row_changes(rows, data, tangents)
+    change = row_changes(rows, data, tangents)
     basis, x = design.live_basis(), rows.predictors(design.origin)
     first = int(solution.intercept)
     residuals = scaled_residuals(rows, solution, *x)
@@ -92,7 +89,7 @@ def row_tangents(rows: Rows, data: Data, tangents: Data, solution: Solution) -> 
     xr = la.join([rows.cross(columns, pull)[..., 0] for columns in x])
     if change.x is not None:
         # Taken afresh, so that the two parts of a gradient are added in the layout of X.
-        again = _row_changes(rows, data, tangents).x
+        again = row_changes(rows, data, tangents).x
         xr = xr + rows.cross(again, rows.weighted(residuals))[..., 0]
     if first:
         xr = la.join([rows.sum(pull), xr])
@@ -138,48 +135,3 @@ def solution_tangent(
         Response(None, None, params, effects, rr, None),
         Counts(None, sums.log_weights),
     )
-
-
-def window_tangents(
-    backend: Backend, model: Model, length: int, data: Data, tangents: Data, solution: Solution
-) -> Tangents:
-    """Windows share their rows, so the tangent of their cross-products is summed first."""
-    xp, (design, response), ndim = backend.xp, solution[:2], data.ndim
-    chunks, count = Chunks(length, 0, length), -(-data.n // length)
-    places = chunks.places(backend, length * la.arange(backend, count))
-    rows = Rows(backend, model, rows_at(backend, data, places), clean=True)
-    origins = chunks.origins(rows)
-    columns = rows.xy(origins)
-
-    operands = [
-        Operand(xp.zeros_like(own.values, dtype=model.dtype) if new.values is None else new.values)
-        for own, new in zip(data.operands, tangents.operands, strict=True)
-    ]
-    filled = Data(tuple(operands[: len(data.x)]), *operands[len(data.x) :])
-    change = _row_changes(rows, data, rows_at(backend, filled, places))
-    half = la.pad(la.stack([change.x, change.y]), int(model.intercept), -2, before=True)
-    half = rows.weighted(half)
-    if change.weights is not None:
-        half = half + columns * change.weights / 2
-
-    def along_time(values: Array) -> Array:
-        """From (..., chunks, *core, length or 1) to (..., n, *core)."""
-        values = xp.moveaxis(xp.broadcast_to(values, (*values.shape[:-1], length)), -1, ndim + 1)
-        shape = (*values.shape[:ndim], count * length, *values.shape[ndim + 2 :])
-        return backend.slice(xp.reshape(values, shape), 0, data.n, ndim)
-
-    gram = along_time(chunks.window_sums(backend, columns[..., None, :] * half[..., None, :, :]))
-    logs = change.log_weights
-    logs = None if logs is None else along_time(chunks.window_sums(backend, logs))[..., 0]
-
-    # The combinations of [A, y] that give Z and the residuals, about the chunks' origins.
-    params = shifted_params(design, response)
-    residual = xp.concat([-params, xp.ones_like(params[..., :1])], axis=-1)
-    residual = la.only(response.answered[..., None], residual / response.unit[..., None])
-    both = la.stack([la.pad(design.live_basis(), 1, -2).mT, residual[..., None, :]])
-    if model.intercept:
-        own = joint_origin(Origins(design.origin, response.origin))
-        offset = own - along_time(joint_origin(origins)[..., None])  # type: ignore[index]
-        both = unshift(offset[..., None, 1:], both)
-    moved = la.matmul(both, la.matmul(gram + gram.mT, both.mT))
-    return Tangents(moved[..., :-1, :-1], moved[..., :-1, -1], moved[..., -1, -1], logs)

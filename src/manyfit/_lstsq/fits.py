@@ -10,11 +10,12 @@ from manyfit._layouts.groups import Grouping, GroupRows, Groups
 from manyfit._layouts.merge import Partial
 from manyfit._layouts.rows import Rows
 from manyfit._layouts.windows import Windows
-from manyfit._lstsq.derivative import row_tangents, solution_tangent, window_tangents
+from manyfit._lstsq.derivative import row_tangents, solution_tangent
 from manyfit._lstsq.driver import least_squares
 from manyfit._lstsq.shared import SharedDesign
 from manyfit._lstsq.solution import Solution
 from manyfit._lstsq.solve import solve_doubled, solve_plain
+from manyfit._lstsq.window_derivative import window_tangents
 from manyfit._status import INVALID, NONFINITE, TOO_FEW_ROWS
 from manyfit._tree import Array
 
@@ -114,7 +115,7 @@ def partial_sums(backend: Backend, model: Model, data: Data) -> Partial:
         return Partial.of(sums), (status != 0) & (status & (NONFINITE | TOO_FEW_ROWS) == 0)
 
     plain, failed = fits.map_sums(checked, None)
-    size = backend.budget(model.dtype) * backend.fallback_share / fits.size
+    size = fits.fallback_size()
     return backend.apply_where(failed, lambda at: Partial.of(fits.doubled_sums(at)), plain, size)
 
 

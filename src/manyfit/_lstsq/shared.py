@@ -17,7 +17,7 @@ from manyfit._linalg import doubled
 from manyfit._lstsq.solution import Solution, unshift
 from manyfit._lstsq.solve import solve_doubled, solve_normal
 from manyfit._status import NEEDS_DOUBLED
-from manyfit._tree import Array, tree_map
+from manyfit._tree import Array
 
 # With fewer responses, the fits are redone as quickly as the new columns are made.
 FEWEST_RESPONSES = 16
@@ -89,10 +89,8 @@ def _orthonormal(alone: Dense, middle: Array, wanted: Array) -> tuple[Array, Cha
         unfit = xp.any(aliased | ~(losses <= limits.column_loss / limits.eps))
         matrix = xp.where(unfit, eye, basis / basis[..., :1, :1])
         a = rows.exactly(rows.x_parts, True, la.pad(origin, 1, -1, before=True))
-        a, t = doubled.scaled(a, 1 / scale), doubled.widened((matrix * scale).mT)
-        if not isinstance(t, doubled.Doubled):
-            a = la.cast(a.high, t.dtype) + la.cast(a.low, t.dtype)
-        q = la.cast(doubled.rounded(doubled.cross(t, tree_map(lambda v: v.mT, a))), model.dtype)
+        a = doubled.scaled(doubled.of_pair(a), 1 / scale)
+        q = la.cast(doubled.rounded(rows.apply(doubled.widened(matrix * scale), a)), model.dtype)
         inverse = la.cross(q, rows.x(origin)) / la.dot(q, q)[..., None]
         return q, origin, matrix, xp.where(unfit, eye, inverse * inverse)
 

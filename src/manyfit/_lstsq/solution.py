@@ -51,8 +51,10 @@ class Response(NamedTuple):
 
 
 class Sandwich(NamedTuple):
-    #: (..., k, k), the robust covariance of `effects`.
-    meat: Array
+    #: (..., k, k): rootᵀ root is the robust covariance of `effects`.
+    root: Array
+    #: A standard deviation of `effects` up to this, in any direction, is rounding noise.
+    noise: Array
     #: The number of clusters with rows; None for other covariances.
     clusters: Array | None
 
@@ -66,6 +68,8 @@ class Absorbed(NamedTuple):
     deficient: Array
     #: The square root of the sum of squares that the covariates explain.
     explained: Array
+    #: The same for the intercept, with its sign.
+    level: Array
 
 
 class Solution(NamedTuple):
@@ -112,6 +116,17 @@ def shifted_params(design: Design, response: Response) -> Array:
     by_effects = la.sum(xp.abs(effects)) <= la.sum(xp.abs(slopes)) + xp.abs(intercept)
     level = xp.where(by_effects, la.sum(effects), (intercept - response.origin) + la.sum(slopes))
     return la.with_first(response.params, level)
+
+
+def level_of(solution: Solution) -> Array:
+    """The coordinate of y, as it was before the shift, along the intercept's column."""
+    design, response = solution[:2]
+    if solution.absorbed is not None:
+        return solution.absorbed.level
+    if response.origin is None:
+        return response.unit * 0
+    ones = design.basis[..., 0, 0]
+    return response.effects[..., 0] * response.unit + response.origin / la.only(ones != 0, ones, 1)
 
 
 def scaled_residuals(rows: Rows, solution: Solution, *x: Array) -> Array:

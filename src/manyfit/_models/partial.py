@@ -17,12 +17,13 @@ from manyfit._lstsq.fits import solve
 from manyfit._lstsq.solution import (
     Absorbed,
     Design,
-    Sandwich,
     Solution,
+    level_of,
     scaled_residuals,
     shifted_params,
 )
-from manyfit._models.robust import Covariance, fit_dense
+from manyfit._models.robust import fit_dense
+from manyfit._models.sandwich import Covariance
 from manyfit._status import CONSTANT_Y, VOID
 from manyfit._tree import Array, batch_shape
 
@@ -35,14 +36,16 @@ def _absorbed(backend: Backend, solution: Solution, k: int) -> Absorbed:
     first, live = int(solution.intercept), ~solution.design.aliased[..., :k]
     effects = solution.response.effects[..., first:k]
     explained = solution.response.unit * la.sqrt(la.dot(effects, effects))
-    return Absorbed(la.count(live), la.count(live[..., first:]), ~la.all(live), explained)
+    return Absorbed(
+        la.count(live), la.count(live[..., first:]), ~la.all(live), explained, level_of(solution)
+    )
 
 
 def last_column_only(backend: Backend, solution: Solution) -> Solution:
     """Absorb all other columns. The basis is triangular, so the last one stands alone."""
     design, response, counts, sandwich, _ = solution
     if sandwich is not None:
-        sandwich = Sandwich(la.copy(sandwich.meat[..., -1:, -1:]), sandwich.clusters)
+        sandwich = sandwich._replace(root=la.norm(sandwich.root[..., -1])[..., None, None])
     params, effects = la.copy(response.params[..., -1:]), la.copy(response.effects[..., -1:])
     return Solution(
         Design(None, la.copy(design.basis[..., -1:, -1:]), design.aliased[..., -1:]),

@@ -1,119 +1,141 @@
-"""Robust covariances.
+"""Fits with a robust covariance: a second pass over the rows, with its own check."""
 
-The meat is summed in the orthonormal basis, where the bread is the identity. Nothing is lost to
-multiplying ill-conditioned matrices together.
-"""
-
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from manyfit import _linalg as la
 from manyfit._backends import Backend
-from manyfit._data import Data, Model, Operand
+from manyfit._data import Data, Index, Model, Operand
 from manyfit._layouts.dense import Dense, row_block_length, row_loads
 from manyfit._layouts.groups import Grouping, GroupRows, Groups
-from manyfit._layouts.products import Visitable
+from manyfit._layouts.products import Visitable, in_pairs
 from manyfit._layouts.rows import Rows
+from manyfit._lstsq.amplification import Amplification, amplification
 from manyfit._lstsq.fits import solve, solve_groups
-from manyfit._lstsq.solution import Sandwich, Solution, scaled_residuals
+from manyfit._lstsq.solution import Sandwich, Solution
+from manyfit._models import projection
+from manyfit._models.projection import Correction, at, limit, project, project_exactly
+from manyfit._models.sandwich import Covariance, Meat, careful_root, meat_of, plain_root
 from manyfit._status import FULL_LEVERAGE, INVALID
 from manyfit._tree import Array, tree_map
 
-
-class Covariance(NamedTuple):
-    #: "HC0" to "HC3", "HAC" or "cluster".
-    kind: str
-    #: The number of lags or of clusters.
-    size: int = 0
-
-    @property
-    def couples_rows(self) -> bool:
-        return self.kind in ("HAC", "cluster")
+# All rows of the fits at an index, and their clusters, or None if the rows come in blocks.
+Whole = Callable[[Index], tuple[Rows, Array] | None]
 
 
-def basis_and_residuals(rows: Rows, solution: Solution) -> tuple[Array, Array]:
-    """Z (..., k, n), and the residuals (..., 1, n) in the response's unit."""
-    design = solution.design
-    x = rows.x(design.origin)
-    return rows.apply(design.live_basis(), x), scaled_residuals(rows, solution, x)
+class _Found(NamedTuple):
+    root: Array
+    scale: Array
+    count: Array | None
+    params: Array
+    effects: Array
 
 
-def leverage(rows: Rows, z: Array) -> tuple[Array, Array]:
-    """Each row's leverage (..., 1, n), and whether it is 1 up to rounding."""
-    values = la.dot(rows.weighted(z).mT, z.mT)[..., None, :]
-    return values, values > 1 - la.precision(rows.backend.xp, z.dtype).eps ** 0.5
+def _plain(
+    covariance: Covariance, fits: Visitable, whole: Whole, solution: Solution, growth: Amplification
+) -> tuple[_Found, Array]:
+    """What plain precision finds, and the fits for which that is not enough."""
+    backend, (design, response, counts, *_) = fits.backend, solution
+    most = limit(backend, response.unit)
+
+    def sums(rows: Rows, solution: Solution, growth: Amplification, codes: Array = None) -> Any:
+        found = project(rows, solution, covariance.needs_leverage)
+        pivotal = None
+        if covariance.needs_leverage:
+            pivotal = rows.count(projection.leverage_loss(rows, found, growth) > most)
+        return meat_of(rows, covariance, found, codes), pivotal
+
+    if (rows := whole(None)) is None:
+        meat, pivotal = fits.reduce(sums, solution, growth)
+    else:
+        meat, pivotal = sums(rows[0], solution, growth, rows[1])
+    meat = meat._replace(matrix=la.only(response.answered[..., None, None], meat.matrix))
+    (root, inverse), scale = plain_root(backend, meat, design.aliased), meat.scale(backend)
+    # Rounding errors are squared in the meat, and come in through each residual.
+    squared, parts = scale, la.cast(counts.nobs, scale.dtype)
+    if covariance.kind == "cluster":
+        squared, parts = la.largest(la.diagonal(meat.matrix)), la.cast(meat.count, scale.dtype)
+    elif covariance.kind == "HAC":
+        parts = backend.xp.maximum(parts / (covariance.size + 1), 1.0)
+    noise, inverse = scale + growth.terms * growth.loss / parts, inverse / fits.model.k
+    passes = (squared * inverse <= most / 4) & (noise * inverse <= most**2)
+    failed = ~passes & (response.unexplained > 0)
+    failed = failed if pivotal is None else failed | (pivotal > 0)
+    count = None if meat.count is None else la.broadcast(meat.count, failed.shape)
+    return _Found(root, scale, count, *map(la.copy, response[2:4])), failed & response.answered
 
 
-def _count_clusters(rows: Rows, codes: Array, count: int) -> Array:
-    """The number of codes with retained rows."""
-    assert rows.keep is not None
-    # With retained rows numbered in order, one row of a cluster has its largest number.
-    numbers = rows.backend.xp.where(rows.keep, la.arange(rows.backend, rows.n), -1)
-    return rows.count(rows.keep & (numbers == rows.cluster_totals(numbers, codes, count, "max")))
-
-
-def _sums(
-    rows: Rows, covariance: Covariance, solution: Solution, codes: Array | None
-) -> tuple[Array, Array | None]:
-    """The meat, and the number of clusters or of rows with leverage 1."""
-    backend, xp, kind = rows.backend, rows.backend.xp, covariance.kind
-    z, residuals = basis_and_residuals(rows, solution)
-    residuals, count = rows.weighted(residuals), None
-    if kind in ("HC2", "HC3"):
-        values, full = leverage(rows, z)
-        rest = xp.where(full, 1.0, 1 - values)
-        residuals, count = residuals / (xp.sqrt(rest) if kind == "HC2" else rest), rows.count(full)
-    scores = partners = z * residuals
-
-    if kind == "HAC":
-        lags = min(covariance.size, rows.n - 1)
-        earlier = rows.earlier(scores, lags)
-
-        def add_lag(i: Any, total: Array) -> Array:
-            return total + earlier(i + 1) * la.asarray(
-                backend, 2 - 2 * (i + 1) / (covariance.size + 1), z.dtype
-            )
-
-        partners = backend.loop(lags, add_lag, scores)
-    elif kind == "cluster":
-        partners = rows.cluster_totals(scores, codes, covariance.size)
-        count = _count_clusters(rows, codes, covariance.size)
-    meat = rows.cross(scores, partners)
-    return (meat + meat.mT) / 2 if covariance.couples_rows else meat, count
-
-
-def _sandwich(
-    backend: Backend,
+def _careful(
     covariance: Covariance,
-    fits: Visitable | Rows,
+    fits: Visitable,
+    whole: tuple[Rows, Array] | None,
     solution: Solution,
-    codes: Array | None,
-) -> tuple[Sandwich, Array]:
-    """The sandwich, with R's small-sample factors, and the status."""
-    xp, kind, status = backend.xp, covariance.kind, solution.response.status
-    arguments = (covariance, solution, codes)
-    meat, count = (
-        _sums(fits, *arguments) if isinstance(fits, Rows) else fits.reduce(_sums, *arguments)
+    growth: Amplification,
+) -> _Found:
+    backend, k, leverage = fits.backend, fits.model.k, covariance.needs_leverage
+    fix = projection.correction(fits, solution, growth)
+    found = None if whole is None else project_exactly(whole[0], solution, fix, leverage)
+
+    @in_pairs
+    def sums(rows: Rows, solution: Solution, fix: Correction, mixing: Array) -> Meat:
+        return meat_of(
+            rows, covariance, project_exactly(rows, solution, fix, leverage), None, mixing
+        )
+
+    def meat_under(mixing: Array) -> Meat:
+        if whole is None or found is None:
+            return fits.reduce(sums, solution, fix, mixing)
+        return meat_of(whole[0], covariance, found, whole[1], mixing)
+
+    eye = la.broadcast(la.eye(backend, k, fits.model.dtype), (*fix.step.shape, k))
+    root, meat = careful_root(backend, meat_under, eye, solution.design.aliased)
+    count = None if meat.count is None else la.broadcast(meat.count, root.shape[:-2])
+    return _Found(root, meat.scale(backend), count, *projection.corrected(backend, solution, fix))
+
+
+def _with_sandwich(
+    covariance: Covariance, fits: Visitable, whole: Whole, solution: Solution, picks: bool = True
+) -> tuple[Sandwich, Array, Array, Array]:
+    """The sandwich, and the response's `params`, `effects` and `status`.
+
+    Unless it `picks` the fits that fail, one failure has all of them redone.
+    """
+    backend, kind, response = fits.backend, covariance.kind, solution.response
+    xp, growth = backend.xp, amplification(backend, solution)
+    found, failed = _plain(covariance, fits, whole, solution, growth)
+
+    def redo(index: Index) -> _Found:
+        return _careful(
+            covariance, fits.at(index), whole(index), *at(backend, index, (solution, growth))
+        )
+
+    root, scale, count, params, effects = backend.apply_where(
+        failed if picks else xp.any(failed), redo, found, fits.fallback_size(copies=16)
     )
 
     def ratio(above: Array, below: Array) -> Array:
-        above, below = la.cast(above, meat.dtype), la.cast(xp.maximum(below, 1), meat.dtype)
-        return (above / below)[..., None, None]
+        return la.cast(xp.maximum(above, 1), root.dtype) / la.cast(xp.maximum(below, 1), root.dtype)
 
-    nobs = solution.counts.nobs
-    df_resid = nobs - la.count(~solution.design.aliased)
+    # R's small-sample factors.
+    nobs, status = solution.counts.nobs, response.status
+    df_resid, factor = nobs - la.count(~solution.design.aliased), xp.ones_like(scale)
     if kind == "HC1":
-        meat = meat * ratio(nobs, df_resid)
+        factor = xp.sqrt(ratio(nobs, df_resid))
     elif kind == "cluster":
-        assert count is not None
-        meat = meat * ratio(nobs - 1, df_resid) * ratio(count, count - 1)
+        factor = xp.sqrt(ratio(nobs - 1, df_resid) * ratio(count, count - 1))  # type: ignore[operator]
     elif count is not None:
-        status = status | la.flag((count > 0) & solution.response.answered, FULL_LEVERAGE)
-    meat = la.only(solution.response.answered[..., None, None], meat)
-    return Sandwich(meat, count if kind == "cluster" else None), status
+        status = status | la.flag((count > 0) & response.answered, FULL_LEVERAGE)
+    eps, varies = la.precision(xp, root.dtype).eps, response.answered & (response.unexplained > 0)
+    root = xp.where(varies[..., None, None], root * factor[..., None, None], 0.0)
+    # If the residuals are all rounding, so is every variance, and none is singled out.
+    imperfect = varies & (response.unexplained > (4 * eps) ** 2 * growth.uncentred)
+    noise = xp.where(imperfect, 32 * eps * xp.sqrt(scale) * factor, 0.0)
+    return Sandwich(root, noise, count if kind == "cluster" else None), params, effects, status
 
 
-def _attach(solution: Solution, sandwich: Sandwich, status: Array) -> Solution:
-    return solution._replace(sandwich=sandwich, response=solution.response._replace(status=status))
+def _attach(solution: Solution, sandwich: Sandwich, *changed: Array) -> Solution:
+    fields = dict(zip(("params", "effects", "status"), changed, strict=True))
+    return solution._replace(sandwich=sandwich, response=solution.response._replace(**fields))
 
 
 def with_cluster_weights(
@@ -149,13 +171,17 @@ def _dense(
     data: Data,
     solution: Solution,
     codes: Array,
-) -> tuple[Sandwich, Array]:
+) -> Any:
     (model, covariance), batch = options, solution.response.status.shape
     length = data.n if covariance.couples_rows else row_block_length(backend, model, data, batch)
 
-    def of_block(data: Data, solution: Solution, codes: Array) -> tuple[Sandwich, Array]:
+    def of_block(data: Data, solution: Solution, codes: Array) -> Any:
         fits = Dense(backend, model, data, length, clean=True)
-        return _sandwich(backend, covariance, fits, solution, codes)
+
+        def whole(index: Index) -> tuple[Rows, Array] | None:
+            return (fits.at(index).rows(), at(backend, index, codes)) if length >= data.n else None
+
+        return _with_sandwich(covariance, fits, whole, solution)
 
     loads = [*row_loads(data, length), (batch, (length + covariance.size) * model.k)]
     return backend.map_blocks(of_block, (data, solution, codes), loads, model.dtype)
@@ -187,16 +213,23 @@ def _grouped(
     solution: Solution,
     groups: Array,
     codes: Array,
-) -> tuple[Sandwich, Array]:
+) -> Any:
     grouping, covariance = options
     if not covariance.couples_rows:
         fits = Groups(backend, grouping, data, groups, clean=True)
-        return _sandwich(backend, covariance, fits, solution, None)
+        return _with_sandwich(covariance, fits, lambda _: None, solution)
     for by_cluster in (True, False) if codes is not None else (False,):
         order = backend.xp.argsort(codes if by_cluster else groups, stable=True)
         data, groups, codes = tree_map(
             lambda array, order=order: backend.take(array, order, 0), (data, groups, codes)
         )
-    return _sandwich(
-        backend, covariance, GroupRows(backend, grouping, data, groups, True), solution, codes
-    )
+    fits = Groups(backend, grouping, data, groups, clean=True)
+
+    def whole(index: Index) -> tuple[Rows, Array]:
+        if index is None:
+            return GroupRows(backend, grouping, data, groups, True), codes
+        rows, places = fits.at(index).rows()
+        return rows, None if codes is None else codes[places]
+
+    # Only the host can pick out a number of rows that depends on the data.
+    return _with_sandwich(covariance, fits, whole, solution, picks=backend.on_host)

@@ -4,30 +4,53 @@ import math
 
 from manyfit import _linalg as la
 from manyfit._backends import Backend
-from manyfit._data import Data, Model, Operand
+from manyfit._data import Data, Index, Model, Operand
 from manyfit._layouts.dense import row_loads
 from manyfit._layouts.products import heaviest_row
 from manyfit._layouts.rows import Rows
 from manyfit._lstsq.check import least_penalty
 from manyfit._lstsq.fits import solve
 from manyfit._lstsq.solution import Design, unshift
+from manyfit._models.graded import graded
+from manyfit._models.projection import at
 from manyfit._models.ridge import Errors, RidgeSolution
+from manyfit._models.unpenalised import solve_unpenalised
 from manyfit._status import CONSTANT_Y, INVALID, NONFINITE, RANK_DEFICIENT, TOO_FEW_ROWS, VOID
-from manyfit._tree import Array, batch_shape
+from manyfit._tree import Array, batch_shape, tree_map
 
 # Each step multiplies the error by the square of eps times the condition number.
 REFINEMENTS = 2
 
 
-def solve_wide_ridge(backend: Backend, model: Model, data: Data, alpha: Array) -> RidgeSolution:
-    return backend.run_blocked(_wide, model, data.ndim, data, alpha)
+def solve_wide_ridge(
+    backend: Backend, options: tuple[Model, bool], data: Data, alpha: Array
+) -> RidgeSolution:
+    """The second option says whether any `alpha` may be 0."""
+    return backend.run_blocked(_wide, options, data.ndim, data, alpha)
 
 
-def _wide(backend: Backend, model: Model, data: Data, alpha: Array) -> RidgeSolution:
+def _wide(backend: Backend, options: tuple[Model, bool], data: Data, alpha: Array) -> RidgeSolution:
+    model, may_be_zero = options
+
+    def of_block(data: Data, alpha: Array) -> RidgeSolution:
+        fit = _wide_block(backend, model, data, alpha)
+        if not may_be_zero:
+            return fit
+
+        def unshared(fit: RidgeSolution) -> RidgeSolution:
+            batch = fit.status.shape
+            return tree_map(lambda a: la.broadcast(a, (*batch, *a.shape[len(batch) :])), fit)
+
+        def redo(index: Index) -> RidgeSolution:
+            own = solve_unpenalised(backend, model, at(backend, index, data))
+            return unshared(own._replace(status=own.status | at(backend, index, fit.status) * 0))
+
+        fit = unshared(fit._replace(dependence=backend.xp.zeros_like(fit.params)))
+        size = backend.budget(model.dtype) * backend.fallback_share / (data.n * model.k)
+        return backend.apply_where((alpha == 0) & (fit.status & VOID == 0), redo, fit, size)
+
     loads = [*row_loads(data, data.n), (batch_shape((data, alpha), data.ndim), data.n + model.k)]
-    return backend.map_blocks(
-        lambda *block: _wide_block(backend, model, *block), (data, alpha), loads, model.dtype
-    )
+    return backend.map_blocks(of_block, (data, alpha), loads, model.dtype)
 
 
 def _multipliers_and_slopes(
@@ -77,14 +100,22 @@ def _wide_block(backend: Backend, model: Model, data: Data, alpha: Array) -> Rid
         filler = backend.stop_gradient(la.norm(la.norm(x)) / math.sqrt(data.n))[..., None]
         filler, empty = xp.where(filler > 0, filler, 1.0), la.sqrt(share)
         features = la.stack([x, filler[..., None] * empty])
+    features, turn = graded(backend, features)
     blank = Operand(la.full(backend, (*[1] * data.ndim, features.shape[-2], 1), 1, model.dtype))
     on_rows = Model(False, False, model.dtype, (True,) * data.n)
     dual = solve(backend, on_rows, Data((Operand(features),), blank), alpha)
     basis, alpha = dual.design.live_basis(), la.finite(alpha)[..., None]
 
-    multipliers, slopes, settled = _multipliers_and_slopes(backend, x, y, basis, alpha)
-    shifted = slopes * unit[..., None]
+    multipliers, slopes, settled = _multipliers_and_slopes(
+        backend, features, y if turn is None else la.matvec(turn.mT, y), basis, alpha
+    )
+    # The solver raises a penalty below the rounding of a whole row, which may hide small columns.
     keep, limits = weights[..., 0, :] > 0, la.precision(xp, model.dtype)
+    raised = least_penalty(la.dot(features.mT, features.mT) * limits.aliasing**2) - alpha
+    resolved = settled & la.all(la.dot(basis, basis) * raised <= limits.eps * limits.column_loss)
+    if turn is not None:
+        multipliers, basis = la.matvec(turn, multipliers), la.matmul(turn, basis)
+    shifted = slopes[..., : data.p] * unit[..., None]
     diagonal = whole = la.dot(basis, basis)
     pivotal = ~(whole > 0)
     if model.intercept:
@@ -105,9 +136,6 @@ def _wide_block(backend: Backend, model: Model, data: Data, alpha: Array) -> Rid
     status = status | la.flag(counts.nobs == 0, TOO_FEW_ROWS)
     if counts.negative_weights is not None:
         status = status | la.flag(counts.negative_weights > 0, INVALID)
-    # The solver raises a penalty below the rounding of a whole row, which may hide small columns.
-    raised = least_penalty(la.dot(features.mT, features.mT) * limits.aliasing**2) - alpha
-    resolved = settled & la.all(whole * raised <= limits.eps * limits.column_loss)
     deficient = (alpha[..., 0] == 0) | ~resolved
     trouble = la.flag(size == 0, CONSTANT_Y) | la.flag(deficient, RANK_DEFICIENT)
     aliased = la.broadcast(deficient[..., None], (*deficient.shape, model.k))

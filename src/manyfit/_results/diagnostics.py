@@ -9,20 +9,22 @@ from manyfit._results.fit import Fit
 from manyfit._results.hypothesis import TestResult
 from manyfit._results.text import describe
 from manyfit._stats.influence import Diagnosis, deletion_measure
-from manyfit._tree import Array
+from manyfit._tree import Array, tree_map
 
 PER_ROW = ("fitted", "residuals", "leverage", "rstandard", "rstudent", "cooks", "dffits")
 
 
 def _measure(backend: Backend, diagnosis: Diagnosis, name: str) -> Array:
-    if name in diagnosis.influence._fields:
-        return la.copy(getattr(diagnosis.influence, name))
+    for stored in (diagnosis.influence, diagnosis.influence.rows):
+        if name in stored._fields:
+            return la.copy(getattr(stored, name))
     return deletion_measure(backend, name, diagnosis)
 
 
 def _per_row(name: str, doc: str) -> Any:
     def get(self: "Diagnostics") -> Array:
-        values = self._read(Reading(_measure, (name,), 3 * self._tree.influence.fitted.shape[-1]))
+        n = self._tree.influence.rows.fitted.shape[-1]
+        values = self._read(Reading(_measure, (name,), 3 * n))
         axis = self._labels.axis
         return values if axis == -1 else self._backend.xp.moveaxis(values, -1, axis)
 
@@ -52,6 +54,12 @@ class Diagnostics(Result):
     @property
     def _anchor(self) -> Array:
         return self._tree.solution.response.status
+
+    def _at_rows(self, places: Array) -> "Diagnostics":
+        backend, (solution, influence) = self._backend, self._tree
+        at = la.asarray(backend, places)
+        rows = tree_map(lambda values: backend.take(values, at, -1), influence.rows)
+        return Diagnostics(Diagnosis(solution, influence._replace(rows=rows)), self._labels)
 
     @property
     def fit(self) -> Fit:

@@ -2,20 +2,19 @@
 
 from typing import Any, Literal
 
-import numpy as np
-
 from manyfit import _linalg as la
 from manyfit._backends import backend_of
+from manyfit._inputs.arguments import argument
 from manyfit._inputs.arrays import Argument, on_backend
 from manyfit._inputs.options import tail_of
 from manyfit._inputs.shapes import Place, check_broadcast
-from manyfit._inputs.tables import argument
 from manyfit._lstsq.solution import Solution
 from manyfit._results import frames, text
 from manyfit._results.attributes import attribute, read_together, reading_of, with_statistics
 from manyfit._results.base import Labels, Reading, Result, with_ndim
 from manyfit._results.hypothesis import TestResult
 from manyfit._results.newdata import new_design, new_series, on_new_rows
+from manyfit._results.restrictions import restrictions
 from manyfit._stats import contrasts, prediction
 from manyfit._tree import Array, DType
 
@@ -158,27 +157,17 @@ class Fit(Result):
     def test(self, L: Any, value: Any = 0) -> TestResult:
         """Test `L @ params == value`: by t for `L` (k,), and by Wald's F for `L` (q, k).
 
-        `value` broadcasts with the batch for a t test, and with (..., q) for an F test. The result
-        is NaN where `L` touches an aliased column.
+        A labelled `L` is matched to `names`, and is 0 for those that it lacks. `value` broadcasts
+        with the batch for a t test, and with (..., q) for an F test. Under aliasing, the result is
+        NaN unless the contrasts are estimable.
 
         >>> import manyfit as mf
         >>> mf.line([1, 2, 3, 4, 5], [2, 3, 5, 4, 8]).test([0, 1], 1).pvalue.round(3)
         np.float64(0.486)
         """
         self._require_all("test")
-        matrix, target = argument("L", L), argument("value", value)
-        if len(matrix.shape) not in (1, 2) or matrix.shape[-1] != self._k or 0 in matrix.shape:
-            raise ValueError(
-                f"L {matrix.shape} must be ({self._k},) or (q, {self._k}), with one column for "
-                f"each of {self.names}"
-            )
+        matrix, target = restrictions(L, value, self._labels)
         joint = len(matrix.shape) == 2
-        if joint and isinstance(matrix.values, np.ndarray):
-            rows = matrix.values / np.abs(matrix.values * 1.0).max(axis=0).clip(1e-300)
-            if np.linalg.matrix_rank(rows) < len(rows):
-                raise ValueError(
-                    "the rows of L depend on each other: drop the redundant restrictions"
-                )
         full = (*self.shape, *matrix.shape[:-1])
         if len(target.shape) > len(full):
             raise ValueError(f"value {target.shape} has more axes than the tests {full}")
@@ -239,6 +228,13 @@ class LineFit(Fit):
     slope_log_pvalue = attribute("log_pvalue", "The natural logarithm of that.", last=True)
     r = attribute("r", "The correlation of x and y, which is partial with covariates.")
     intercept = attribute("intercept", "The intercept, or 0 if none was fitted.", whole=True)
+
+    def predict(self, X: Any, axis: int = -1) -> Array:
+        """(m,) Fitted values at new `X` (..., m), which has no column axis.
+
+        `axis` is where the m values are, in `X` and in the result. A gap gives NaN.
+        """
+        return super().predict(X, axis)
 
     def _new_rows(self, X: Any, axis: int) -> tuple[Argument, Place]:
         return new_series(self._labels, X, len(self.shape), axis)

@@ -5,9 +5,10 @@ from typing import Any
 from manyfit import _linalg as la
 from manyfit._backends import Backend, backend_of
 from manyfit._data import Data, Operand
+from manyfit._inputs.arguments import argument
 from manyfit._inputs.arrays import Argument, is_lazy, on_backend, table_library, working_dtype
+from manyfit._inputs.labels import check_pairs
 from manyfit._inputs.shapes import Named, Place, check_broadcast, design_place, from_end
-from manyfit._inputs.tables import argument
 from manyfit._layouts.dense import row_loads
 from manyfit._results.base import Labels, Reading, Result, read, with_ndim
 from manyfit._tree import Array, DType, batch_shape, tree_map
@@ -21,6 +22,8 @@ def new_design(labels: Labels, X: Any, p: int) -> tuple[Argument, Place]:
     columns = design.shape[-1] if place.has_columns else 1
     if columns != p:
         cure = ". For one new row, pass X[None]" if design.shape == (p,) else ""
+        if labels.columns is not None and cure and design.library == "pandas":
+            cure = ". For one new row, pass X.to_frame().T"
         raise ValueError(
             f"X {design.shape} has {columns} columns, but the fit has {p} predictors{cure}"
         )
@@ -69,6 +72,7 @@ def on_new_rows(
         raise ValueError(
             f"weights {weights.shape} must be a scalar or match the {m} rows of {x.name} {x.shape}"
         )
+    check_pairs(items)
     batches = [shape, *(where.batch(item.shape) for item, where in items)]
     check_broadcast(
         [f"the fit {shape}", *(f"{item.name} {item.shape}" for item, _ in items)], batches

@@ -17,6 +17,7 @@ EXPLANATIONS = {
     Status.TOO_FEW_ROWS: "too few rows or clusters to estimate the error",
     Status.CONSTANT_Y: "y does not vary, so there is nothing to explain",
     Status.FULL_LEVERAGE: "a row has leverage 1, where HC2 and HC3 are undefined",
+    Status.DEGENERATE_COV: "a robust variance is 0 up to rounding, so that term has no inference",
 }
 QUANTILES = {"min": 0, "25%": 0.25, "median": 0.5, "75%": 0.75, "max": 1}
 

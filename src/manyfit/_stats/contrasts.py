@@ -1,64 +1,116 @@
-"""Tests of linear hypotheses, and of one model against a larger one."""
+"""Tests of linear hypotheses."""
 
-import math
+from typing import Any
 
 from manyfit import _linalg as la
-from manyfit._linalg.triangular import invert_triangle, triangularise
-from manyfit._stats.hypothesis import Test, wald
+from manyfit._backends import Backend
+from manyfit._stats.hypothesis import Test, robust_wald, standardiser
 from manyfit._stats.inference import Statistics
-from manyfit._status import CONSTANT_Y
-from manyfit._tree import Array
+from manyfit._stats.prediction import breaks_dependence
+from manyfit._tree import Array, joint_shape
 
 
-def _contrast(fit: Statistics, matrix: Array) -> tuple[Array, Array, Array, Array]:
-    """L @ params; L in the orthonormal basis, as unit rows and their lengths; L's aliasing."""
-    backend, xp, design = fit.backend, fit.xp, fit.design
-    shifted = matrix
-    if design.origin is not None:
-        shifted = matrix - matrix[..., :1] * la.pad(design.origin, 1, -1, before=True)[..., None, :]
-    rows = la.matmul(shifted, design.live_basis())
-    length = backend.stop_gradient(la.norm(rows))
-    length = xp.where(length > 0, length, 1.0)
-    touched = xp.any((matrix != 0) & design.aliased[..., None, :], axis=(-2, -1))
-    return la.matvec(matrix, fit.coefficients), rows / length[..., None], length, touched
+def _shifted(fit: Statistics, matrix: Array) -> Array:
+    """The same contrasts, of the coefficients of [1, X - origin]."""
+    if fit.design.origin is None:
+        return matrix
+    return matrix - matrix[..., :1] * la.pad(fit.design.origin, 1, -1, before=True)[..., None, :]
+
+
+def _inestimable(fit: Statistics, matrix: Array) -> tuple[Array, ...]:
+    """Whether L breaks an aliased column's dependence, as a new row might."""
+    if not fit.backend.may_hold(fit.design.aliased):
+        return ()
+    design, columns = fit.backend.stop_gradient((fit.design, _shifted(fit, matrix).mT))
+    return (fit.xp.any(breaks_dependence(fit.backend, design, columns), axis=-1),)
+
+
+def _directions(fit: Statistics, shifted: Array) -> tuple[Array, Array]:
+    """Contrasts in the orthonormal basis, as unit rows and their lengths."""
+    rows = la.matmul(shifted, fit.design.live_basis())
+    length = fit.backend.stop_gradient(la.norm(rows))
+    length = fit.xp.where(length > 0, length, 1.0)
+    return rows / length[..., None], length
 
 
 def t_test(fit: Statistics, matrix: Array, value: Array) -> Test:
     """`matrix` is (..., 1, k) and `value` (..., 1)."""
-    estimate, rows, length, touched = _contrast(fit, matrix)
+    estimate, gaps = la.matvec(matrix, fit.coefficients), _inestimable(fit, matrix)
+    rows, length = _directions(fit, _shifted(fit, matrix))
     stderr = (fit.spread(rows) * length)[..., 0] * fit.response.unit
+    noise = [mask[..., 0] for mask in fit.is_degenerate(rows)]
     return fit.test_result(
         la.divide((estimate - value)[..., 0], stderr),
         fit.xp.ones_like(fit.df_model),
-        touched,
-        estimate=fit.unless(estimate[..., 0], fit.flagged(), touched),
-        stderr=fit.unless(stderr, *fit.no_inference(), touched),
+        *gaps,
+        *noise,
+        estimate=fit.unless(estimate[..., 0], fit.flagged(), *gaps),
+        stderr=fit.unless(stderr, *fit.no_inference(), *gaps, *noise),
     )
+
+
+def _reduced(backend: Backend, matrix: Array, value: Array, sizes: Array) -> tuple[Array, Array]:
+    """Equivalent restrictions, in which no two rows share their largest term.
+
+    A coefficient whose standard error, in `sizes`, dwarfs the others' would otherwise make all
+    rows that hold it parallel. This is Gauss-Jordan elimination, and leaves exact zeros.
+    """
+    xp, (q, k) = backend.xp, matrix.shape[-2:]
+    batch = joint_shape(matrix.shape[:-2], value.shape[:-1], sizes.shape[:-1])
+    value = xp.broadcast_to(value, (*batch, q))
+    if q == 1:
+        return matrix, value
+    noise, numbers = la.precision(xp, matrix.dtype).aliasing, la.arange(backend, q)
+
+    def eliminate(i: Any, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        rows, terms, value = state
+        row = backend.slice(rows, i, 1, -2)
+        merit = xp.abs(row) * sizes[..., None, :]
+        chosen = la.arange(backend, k) == xp.argmax(merit, axis=-1, keepdims=True)
+        column = la.sum(xp.where(chosen, rows, 0.0))
+        pivot = backend.slice(column, i, 1, -1)
+        used = (numbers != i) & (la.largest(merit) > 0)
+        ratios = xp.where(used, column / xp.where(pivot == 0, 1.0, pivot), 0.0)
+        rows = xp.where(chosen & used[..., None], 0.0, rows - ratios[..., None] * row)
+        terms = terms + xp.abs(ratios[..., None] * row)
+        return rows, terms, value - ratios * backend.slice(value, i, 1, -1)
+
+    rows = xp.broadcast_to(matrix, (*joint_shape(matrix.shape[:-2], sizes.shape[:-1]), q, k))
+    rows, terms, value = backend.loop(q, eliminate, (rows, xp.zeros_like(rows), value))
+    # A row of which only rounding is left depended on the others.
+    left = la.largest(xp.abs(rows) * sizes[..., None, :]) > 0
+    left = left & ~la.all((xp.abs(rows) <= noise * terms) | (sizes[..., None, :] == 0))
+    return xp.where(left[..., None], rows, 0.0), value
+
+
+def wald(fit: Statistics, matrix: Array, value: Array, unused: Array) -> tuple[Array, Array]:
+    """The sum of the squared standard departures from `value`, and whether there is none."""
+    backend, sandwich = fit.backend, fit.solution.sandwich
+    design, xp = backend.stop_gradient(fit.design), fit.xp
+    sizes = shifted_sizes = la.norm(design.live_basis())
+    if design.origin is not None:
+        offset = la.dot(xp.abs(design.origin), sizes[..., 1:]) if sizes.shape[-1] > 1 else 0
+        sizes = la.with_first(sizes, sizes[..., 0] + offset)
+    matrix, value = _reduced(backend, matrix, value, sizes)
+    departure = (la.matvec(matrix, fit.coefficients) - value) / fit.response.unit[..., None]
+    if design.origin is not None:
+        matrix, departure = _reduced(backend, _shifted(fit, matrix), departure, shifted_sizes)
+
+    # Equivalent restrictions with orthonormal rows have the covariance of the effects.
+    rows, length = _directions(fit, matrix)
+    mixing, lengths = standardiser(backend, rows, unused)
+    dependent = ~la.all(lengths > la.precision(xp, fit.dtype).aliasing)
+    departure = la.matvec(mixing, departure / length)
+    if sandwich is None:
+        return la.divide(la.dot(departure, departure), fit.variance), dependent
+    spread = la.matmul(la.matmul(mixing, rows), sandwich.root.mT)
+    statistic, singular = robust_wald(backend, departure, spread, sandwich.noise, unused)
+    return statistic, dependent | singular
 
 
 def f_test(fit: Statistics, matrix: Array, value: Array) -> Test:
     """`matrix` is (..., q, k) and `value` (..., q)."""
-    backend, xp, q = fit.backend, fit.xp, matrix.shape[-2]
-    estimate, rows, length, touched = _contrast(fit, matrix)
-    # Equivalent restrictions with orthonormal rows keep the covariance well conditioned.
-    triangle = triangularise(backend, backend.stop_gradient(rows))
-    dependent = ~la.all(la.diagonal(triangle) > la.precision(xp, fit.dtype).aliasing)
-    triangle = xp.where(dependent[..., None, None], la.eye(backend, q, fit.dtype), triangle)
-    mixing = invert_triangle(backend, triangle).mT
-    departure = la.matvec(mixing, (estimate - value) / length / fit.response.unit[..., None])
-    statistic, singular = wald(backend, departure, fit.covariance(la.matmul(mixing, rows)))
-    return fit.test_result(
-        statistic / q, xp.full_like(fit.df_model, q), touched, dependent, singular
-    )
-
-
-def nested_test(big: Statistics, small: Statistics) -> Test:
-    xp, gained = big.xp, big.rank() - small.rank()
-    drop = small.unexplained * (small.response.unit / big.response.unit) ** 2 - big.unexplained
-    # A clear rise in RSS means that the models are not nested.
-    rounding = math.sqrt(la.precision(xp, big.dtype).eps) * (
-        big.unexplained + la.precision(xp, big.dtype).eps
-    )
-    statistic = la.divide(xp.maximum(drop, 0.0) / big.positive(gained), big.variance)
-    unrelated = (small.solution.counts.nobs != big.solution.counts.nobs) | (drop < -rounding)
-    return big.test_result(statistic, gained, gained <= 0, unrelated, small.flagged(CONSTANT_Y))
+    xp, q = fit.xp, matrix.shape[-2]
+    statistic, singular = wald(fit, matrix, value, xp.zeros_like(matrix[..., 0], dtype=xp.bool))
+    gaps = _inestimable(fit, matrix)
+    return fit.test_result(statistic / q, xp.full_like(fit.df_model, q), singular, *gaps)

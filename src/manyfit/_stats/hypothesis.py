@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from manyfit import _linalg as la
 from manyfit._backends import Backend
-from manyfit._linalg.cholesky import inverse_factor
+from manyfit._linalg.triangular import invert_triangle, triangularise
 from manyfit._stats.fisher import chi2_log_tail, f_log_tail
 from manyfit._stats.student import t_log_tail
 from manyfit._tree import Array
@@ -38,17 +38,28 @@ def log_pvalue(backend: Backend, distribution: str, test: Test) -> Array:
     return la.map_statistic(backend, tail, test[:3], test.statistic.ndim, size)
 
 
-def wald(backend: Backend, estimates: Array, covariance: Array) -> tuple[Array, Array]:
-    """estimatesᵀ covariance⁻¹ estimates, and whether the covariance is singular."""
-    xp, diagonal = backend.xp, backend.stop_gradient(la.diagonal(covariance))
-    floor = diagonal * la.precision(xp, diagonal.dtype).eps ** 0.75
+def standardiser(backend: Backend, rows: Array, unused: Array) -> tuple[Array, Array]:
+    """A matrix that makes `rows` (..., q, k) orthonormal, and the length of each one's remainder.
+
+    Unused rows are left out, and their length is 1.
+    """
+    xp, eye = backend.xp, la.eye(backend, rows.shape[-2], backend.xp.bool)
+    triangle = triangularise(backend, xp.where(unused[..., None], 0.0, rows))
+    lengths = xp.where(unused, 1.0, la.diagonal(triangle))
+    # The remainder of a dependent row may be anything down to 0.
+    tiny = lengths <= la.precision(xp, rows.dtype).eps * la.largest(xp.abs(triangle).mT)
+    triangle = xp.where(eye & (unused | tiny)[..., None], 1.0, triangle)
+    mixing = xp.where(unused[..., None, :], 0.0, invert_triangle(backend, triangle).mT)
+    return mixing, xp.where(tiny, 0.0, lengths)
+
+
+def robust_wald(
+    backend: Backend, estimates: Array, spread: Array, noise: Array, unused: Array
+) -> tuple[Array, Array]:
+    """estimatesᵀ (spread spreadᵀ)⁻¹ estimates, and whether that is singular up to `noise`."""
+    xp, (mixing, lengths) = backend.xp, standardiser(backend, spread, unused)
+    standard = la.matvec(mixing, estimates)
+    singular = ~la.all((lengths > 0) & (la.norm(mixing) * noise[..., None] < 1))
     # A perfect fit leaves no variance at all, and rejects whatever is not exactly true.
-    perfect = la.all(diagonal == 0)
-    covariance = xp.where(
-        perfect[..., None, None], la.eye(backend, diagonal.shape[-1], floor.dtype), covariance
-    )
-    basis, live = inverse_factor(backend, covariance, floor)
-    standard = la.matvec(basis.mT, estimates)
-    statistic = la.dot(standard, standard)
-    singular = ~la.all(live) | (perfect & (statistic == 0))
-    return xp.where(perfect, math.inf, statistic), singular
+    perfect = la.all(la.all(spread == 0)) & (noise == 0) & ~la.all((estimates == 0) | unused)
+    return xp.where(perfect, math.inf, la.dot(standard, standard)), singular & ~perfect

@@ -11,9 +11,17 @@ from manyfit import _linalg as la
 from manyfit._backends import Backend
 from manyfit._linalg.triangular import invert_triangle
 from manyfit._lstsq.solution import Solution
-from manyfit._stats.hypothesis import Test, log_pvalue, wald
+from manyfit._stats.hypothesis import Test, log_pvalue, robust_wald
 from manyfit._stats.student import normal_critical, t_critical, t_log_tail
-from manyfit._status import CONSTANT_Y, FULL_LEVERAGE, PUBLIC, RANK_DEFICIENT, TOO_FEW_ROWS, VOID
+from manyfit._status import (
+    CONSTANT_Y,
+    DEGENERATE_COV,
+    FULL_LEVERAGE,
+    PUBLIC,
+    RANK_DEFICIENT,
+    TOO_FEW_ROWS,
+    VOID,
+)
 from manyfit._tree import Array
 
 
@@ -26,12 +34,12 @@ class Statistics:
         self.response, self.dtype = response, response.unit.dtype
         self.first = int(solution.intercept)
         self.design, self.coefficients = design, response.params
-        self.meat = None if sandwich is None else sandwich.meat
+        self.root = None if sandwich is None else sandwich.root
         if last:
             # The basis is triangular, so its last row involves no other column.
             self.design = type(design)(None, design.basis[..., -1:, -1:], design.aliased[..., -1:])
             self.coefficients = response.params[..., -1:]
-            self.meat = None if sandwich is None else sandwich.meat[..., -1:, -1:]
+            self.root = None if sandwich is None else sandwich.root[..., -1:]
 
     # Where there is an answer
 
@@ -115,6 +123,10 @@ class Statistics:
             self._df_inference <= 0, TOO_FEW_ROWS
         )
         status = self.xp.where(self.flagged(), stored & VOID, stored & PUBLIC | derived)
+        if self.root is not None:
+            lost = self._degenerate[0] & ~self.design.aliased
+            lost = ~la.all(~lost) & ~functools.reduce(self.xp.logical_or, self.no_inference())
+            status = la.marked(status, lost, DEGENERATE_COV)
         return la.cast(status, self.xp.int32)
 
     def ok(self) -> Array:
@@ -147,8 +159,12 @@ class Statistics:
     def rss(self) -> Array:
         return self._in_units(self.unexplained)
 
+    @property
+    def total(self) -> Array:
+        return self.unexplained + self._explained
+
     def tss(self) -> Array:
-        return self._in_units(self.unexplained + self._explained)
+        return self._in_units(self.total)
 
     def anova_ss(self) -> Array:
         effects = self.response.effects * self.response.unit[..., None]
@@ -222,23 +238,32 @@ class Statistics:
         return self.unless(self.xp.zeros_like(self.response.unexplained), self.flagged())
 
     def _squared_spread(self, rows: Array) -> Array:
-        if self.meat is None:
-            return la.dot(rows, rows)
-        return self.xp.maximum(la.dot(la.matmul(rows, self.meat), rows), 0.0)
+        rows = self._whitened(rows)
+        return la.dot(rows, rows)
+
+    def _whitened(self, rows: Array) -> Array:
+        return rows if self.root is None else la.matmul(rows, self.root.mT)
+
+    def is_degenerate(self, rows: Array) -> tuple[Array, ...]:
+        """Whether the robust variance of each of `rows` @ effects is noise. No mask if classic."""
+        if self.solution.sandwich is None:
+            return ()
+        noise = self.solution.sandwich.noise[..., None]
+        return (self._squared_spread(rows) < la.dot(rows, rows) * noise * noise,)
 
     @property
     def _sigma(self) -> Array:
         """What `_squared_spread` leaves out, so that fits with one design can share it."""
-        return la.sqrt(self.variance)[..., None] if self.meat is None else 1.0
+        return la.sqrt(self.variance)[..., None] if self.root is None else 1.0
 
     def spread(self, rows: Array) -> Array:
         """The standard deviations, over the response's unit, of `rows` (..., m, k) @ effects."""
         return la.sqrt(self._squared_spread(rows)) * self._sigma
 
     def covariance(self, rows: Array) -> Array:
-        if self.meat is None:
-            return la.matmul(rows, rows.mT) * self.variance[..., None, None]
-        return la.matmul(la.matmul(rows, self.meat), rows.mT)
+        rows = self._whitened(rows)
+        products = la.matmul(rows, rows.mT)
+        return products * self.variance[..., None, None] if self.root is None else products
 
     def _scaled_rows(self) -> tuple[Array, Array | None, Array]:
         """Rows that give `params` from the effects, scaled so that they are safe to square.
@@ -265,21 +290,31 @@ class Statistics:
             squares = la.with_first(squares, self._squared_spread(first)[..., 0])
         return la.sqrt(squares) * (scale * self._sigma)
 
+    def _term_rows(self) -> tuple[Array, Array]:
+        rows, first, scale = self._scaled_rows()
+        return rows if first is None else self.xp.concat([first, rows[..., 1:, :]], axis=-2), scale
+
+    @functools.cached_property
+    def _degenerate(self) -> tuple[Array, ...]:
+        return () if self.root is None else self.is_degenerate(self._term_rows()[0])
+
+    def _inferred(self, values: Array, bits: int = 0) -> Array:
+        values = self._per_term(values, *self.no_inference(bits))
+        return values if self.root is None else self.unless(values, *self._degenerate)
+
     def stderr(self) -> Array:
-        return self._per_term(self._stderr, *self.no_inference())
+        return self._inferred(self._stderr)
 
     def cov(self) -> Array:
-        (rows, first, scale), aliased = self._scaled_rows(), self.design.aliased
-        values = self.covariance(
-            rows if first is None else self.xp.concat([first, rows[..., 1:, :]], axis=-2)
-        )
+        rows, scale = self._term_rows()
+        aliased = functools.reduce(self.xp.logical_or, self._degenerate, self.design.aliased)
+        values = self.covariance(rows)
         values = (values + values.mT) / 2 * (scale[..., None] * scale[..., None, :])
         gaps = (gap[..., None, None] for gap in self.no_inference())
         return self.unless(values, aliased[..., None], aliased[..., None, :], *gaps)
 
     def tvalue(self) -> Array:
-        t = la.divide(self.coefficients, self._stderr)
-        return self._per_term(t, *self.no_inference(CONSTANT_Y))
+        return self._inferred(la.divide(self.coefficients, self._stderr), CONSTANT_Y)
 
     def log_pvalue(self) -> Array:
         return self._log_pvalue
@@ -299,9 +334,9 @@ class Statistics:
         return t_critical(self.backend, tail, self._tail_df)
 
     def conf_int(self, tail: Array) -> Array:
-        half, gaps = self.critical(tail)[..., None] * self._stderr, self.no_inference()
+        half = self.critical(tail)[..., None] * self._stderr
         ends = (self.coefficients - half, self.coefficients + half)
-        return self.xp.stack([self._per_term(end, *gaps) for end in ends], axis=-1)
+        return self.xp.stack([self._inferred(end) for end in ends], axis=-1)
 
     def vif(self) -> Array:
         backend, xp, first = self.backend, self.xp, self.first
@@ -321,15 +356,14 @@ class Statistics:
 
     def _overall(self) -> Test:
         backend, first, df = self.backend, self.first, self.df_model
-        if self.meat is None or self.meat.shape[-1] == first:
+        sandwich = self.solution.sandwich
+        if sandwich is None or sandwich.root.shape[-1] == first:
             statistic = la.divide(self._explained / self.positive(df), self.variance)
             return self.test_result(statistic, df, df == 0)
         # All slopes are 0 just when all their effects are.
-        unused = self.design.aliased[..., first:, None] & la.eye(
-            backend, self.meat.shape[-1] - first, self.xp.bool
-        )
-        meat = self.xp.where(unused, 1.0, self.meat[..., first:, first:])
-        statistic, singular = wald(backend, self.response.effects[..., first:], meat)
+        effects, unused = self.response.effects[..., first:], self.design.aliased[..., first:]
+        spread = sandwich.root[..., first:].mT
+        statistic, singular = robust_wald(backend, effects, spread, sandwich.noise, unused)
         return self.test_result(statistic / self.positive(df), df, df == 0, singular)
 
     def f(self) -> Array:

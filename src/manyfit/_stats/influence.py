@@ -4,32 +4,37 @@ from typing import NamedTuple
 
 from manyfit import _linalg as la
 from manyfit._backends import Backend
-from manyfit._data import Data, Model, Operand
-from manyfit._layouts.dense import row_loads
+from manyfit._data import Data, Index, Model, Operand
+from manyfit._layouts.dense import Dense, row_block_length, row_loads
 from manyfit._layouts.rows import Rows
+from manyfit._lstsq.amplification import Amplification, amplification
 from manyfit._lstsq.fits import solve
 from manyfit._lstsq.solution import Solution, shifted_params
-from manyfit._models.robust import (
-    Covariance,
-    basis_and_residuals,
-    fit_dense,
-    leverage,
-    with_cluster_weights,
-)
+from manyfit._models import projection
+from manyfit._models.projection import Projection, at, project, project_exactly
+from manyfit._models.robust import fit_dense, with_cluster_weights
+from manyfit._models.sandwich import Covariance
 from manyfit._stats.hypothesis import Test
 from manyfit._stats.inference import Statistics
 from manyfit._stats.prediction import new_rows, plane
 from manyfit._status import CONSTANT_Y
-from manyfit._tree import Array
+from manyfit._tree import Array, tree_map
 
 
-class Influence(NamedTuple):
-    """Per-row arrays are (..., n)."""
+class PerRow(NamedTuple):
+    """Arrays (..., n)."""
 
     fitted: Array
     residuals: Array
     leverage: Array
+    #: h / (1 - h)
+    odds: Array
     rstandard: Array
+    rstudent: Array
+
+
+class Influence(NamedTuple):
+    rows: PerRow
     durbin_watson: Array
     breusch_pagan: Test
     jarque_bera: Test
@@ -54,8 +59,8 @@ def diagnose_no_rows(
 ) -> Diagnosis:
     """The solver is given one removed row in place of none, which users must not see."""
     solution, influence = diagnose(backend, options, data, clusters)
-    per_row = (values[..., :0] for values in influence[:4])
-    return Diagnosis(solution, Influence._make((*per_row, *influence[4:])))
+    rows = tree_map(lambda values: values[..., :0], influence.rows)
+    return Diagnosis(solution, influence._replace(rows=rows))
 
 
 def _influence(backend: Backend, model: Model, data: Data, solution: Solution) -> Influence:
@@ -64,6 +69,40 @@ def _influence(backend: Backend, model: Model, data: Data, solution: Solution) -
     return backend.map_blocks(
         lambda *block: _of_block(backend, model, *block), (data, solution), loads, model.dtype
     )
+
+
+def _fails(fit: Statistics, rows: Rows, found: Projection, growth: Amplification) -> Array:
+    """Whether rounding errors in the residuals, in 1 - h or in RSS less a row grow too much."""
+    xp, rss = fit.xp, fit.unexplained[..., None, None]
+    most, leverage = (
+        projection.limit(fit.backend, rss),
+        projection.leverage_loss(rows, found, growth),
+    )
+    noise = xp.sqrt(growth.terms * growth.loss / fit.unexplained)[..., None, None]
+    # With one degree of freedom, nothing is left without a row.
+    others = xp.where(fit.df_resid()[..., None, None] > 1, found.others, rss)
+    imprecise = la.count(((noise + leverage) * rss > most * others)[..., 0, :]) > 0
+    return fit.response.answered & (imprecise | ~la.all(leverage[..., 0, :] <= most))
+
+
+def _projected(fit: Statistics, model: Model, data: Data, rows: Rows) -> Projection:
+    """Without Z, and with arrays (..., n) that no fits share."""
+    backend, solution = fit.backend, fit.solution
+    growth, found = amplification(backend, solution), project(rows, solution, True, True)
+    length = row_block_length(backend, model, data, fit.response.status.shape)
+    fits = Dense(backend, model, data, length, clean=True)
+
+    def tidy(found: Projection) -> Projection:
+        shape = found.others[..., 0, :].shape
+        return tree_map(lambda v: la.broadcast(v[..., 0, :], shape), found._replace(z=None))
+
+    def redo(index: Index) -> Projection:
+        some, own = fits.at(index), at(backend, index, solution)
+        fix = projection.correction(some, own, at(backend, index, growth))
+        return tidy(project_exactly(some.rows(), own, fix, True, True))
+
+    size = fits.fallback_size(copies=16) * length / data.n
+    return backend.apply_where(_fails(fit, rows, found, growth), redo, tidy(found), size)
 
 
 def _of_block(backend: Backend, model: Model, data: Data, solution: Solution) -> Influence:
@@ -79,20 +118,28 @@ def _of_block(backend: Backend, model: Model, data: Data, solution: Solution) ->
         unobserved = unobserved | data.y.missing[..., 0]
     residuals = rows.all_y(response.origin)[..., 0, :] - shifted_fit
 
-    z, scaled = basis_and_residuals(rows, solution)
-    hat, full = (values[..., 0, :] for values in leverage(rows, z))
-    keep = rows.row_weights()[..., 0, :] > 0
-    errors = rows.whitened(scaled)[..., 0, :]
+    found, keep = _projected(fit, model, data, rows), rows.row_weights()[..., 0, :] > 0
+    residuals = xp.where(keep, found.residuals * response.unit[..., None], residuals)
     # Residuals that are all rounding say nothing about the model.
     exact = fit.unexplained <= la.precision(xp, model.dtype).eps ** 2
     untestable = fit.flagged(CONSTANT_Y) | exact
+    errors = la.only(
+        ~untestable[..., None], rows.whitened(found.residuals[..., None, :])[..., 0, :]
+    )
     standard = errors / xp.sqrt(xp.where(exact, 1.0, fit.variance))[..., None]
-    rstandard = standard / xp.sqrt(xp.where(full, 1.0, 1 - hat))
-    return Influence(
+    df, root = fit.positive(fit.df_resid() - 1)[..., None], xp.sqrt(found.rest)
+    rstudent = la.divide(errors / root, la.sqrt(xp.maximum(found.others, 0.0) / df))
+    gaps = (~keep, found.full, untestable[..., None])
+    per_row = PerRow(
         fit.unless(fitted, unknown, void),
         fit.unless(residuals, unknown, unobserved, void),
-        la.broadcast(fit.unless(xp.where(full, 1.0, hat), ~keep, void), residuals.shape),
-        fit.unless(rstandard, ~keep, full, untestable[..., None]),
+        fit.unless(xp.where(found.full, 1.0, found.leverage), ~keep, void),
+        found.leverage / found.rest,
+        fit.unless(standard / root, *gaps),
+        fit.unless(rstudent, *gaps, fit.df_resid()[..., None] <= 1),
+    )
+    return Influence(
+        per_row,
         fit.unless(_durbin_watson(backend, standard, keep), untestable),
         _breusch_pagan(fit, model, data, rows, standard, untestable),
         _jarque_bera(fit, standard, keep, untestable),
@@ -135,15 +182,12 @@ def _jarque_bera(fit: Statistics, errors: Array, keep: Array, untestable: Array)
 
 
 def deletion_measure(backend: Backend, name: str, diagnosis: Diagnosis) -> Array:
-    """`rstudent`, `cooks` or `dffits`, which follow from the leverage and `rstandard`."""
-    xp, fit = backend.xp, Statistics(backend, diagnosis.solution)
-    gap = xp.isnan(diagnosis.influence.rstandard)
-    standard = xp.where(gap, 0.0, diagnosis.influence.rstandard)
-    hat = xp.where(gap, 0.0, diagnosis.influence.leverage)
-    odds = hat / (1 - hat)
+    """`cooks` or `dffits`, which follow from the other measures."""
+    xp, fit, rows = backend.xp, Statistics(backend, diagnosis.solution), diagnosis.influence.rows
+    values = rows.rstandard if name == "cooks" else rows.rstudent
+    gap = xp.isnan(values)
+    values, odds = xp.where(gap, 0.0, values), xp.where(gap, 0.0, rows.odds)
     if name == "cooks":
-        return fit.unless(standard * standard * odds / fit.positive(fit.rank())[..., None], gap)
-    df = fit.positive(fit.df_resid())[..., None]
-    remaining = la.sqrt(xp.maximum(df - standard * standard, 0.0) / xp.maximum(df - 1, 1.0))
-    numerator = standard if name == "rstudent" else standard * la.sqrt(odds)
-    return fit.unless(la.divide(numerator, remaining), gap, df <= 1)
+        return fit.unless(values * values * odds / fit.positive(fit.rank())[..., None], gap)
+    infinite = xp.isinf(values)
+    return fit.unless(xp.where(infinite, values, la.finite(values) * la.sqrt(odds)), gap)

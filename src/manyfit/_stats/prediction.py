@@ -27,23 +27,24 @@ def new_rows(
         return columns, unknown
     fixed = backend.stop_gradient((design, columns))
     if not backend.compiles:
-        return columns, unknown | _breaks_dependence(backend, *fixed)
+        return columns, unknown | breaks_dependence(backend, *fixed)
     shape = (*joint_shape(design.aliased.shape[:-1], columns.shape[:-2]), columns.shape[-1])
     broken = backend.apply_where(
         xp.any(design.aliased),
-        lambda _: _breaks_dependence(backend, *fixed),
+        lambda _: breaks_dependence(backend, *fixed),
         xp.zeros(shape, bool),
         1,
     )
     return columns, unknown | broken
 
 
-def _breaks_dependence(backend: Backend, design: Design, columns: Array) -> Array:
+def breaks_dependence(backend: Backend, design: Design, columns: Array) -> Array:
     """Whether a row departs from an aliased column's dependence by more than rounding could."""
     xp, aliased = backend.xp, design.aliased[..., None]
     z, size = apply(backend, design.basis, columns), xp.abs(columns)
     if design.origin is not None:
-        size = size + la.pad(xp.abs(design.origin), 1, -1, before=True)[..., None]
+        offsets = la.pad(xp.abs(design.origin), 1, -1, before=True)[..., None]
+        size = size + size[..., :1, :] * offsets
     # The dependence is known only up to the training rows' noise, which extrapolation magnifies.
     magnified = la.norm(xp.where(aliased, 0.0, z).mT)[..., None, :]
     rounding = la.precision(xp, z.dtype).aliasing * apply(backend, xp.abs(design.basis), size)
@@ -88,7 +89,7 @@ def predict_interval(
         noise = 1 / xp.where(given > 0, given, 1.0)
         spread = xp.sqrt(la.dot(z, z) + noise) * la.sqrt(fit.variance)[..., None]
     half = spread * (fit.critical(tail) * fit.response.unit)[..., None]
-    gaps = (unknown, *(gap[..., None] for gap in fit.no_inference()))
+    gaps = (unknown, *fit.is_degenerate(z), *(gap[..., None] for gap in fit.no_inference()))
     return fit.unless(values - half, *gaps), fit.unless(values + half, *gaps)
 
 

@@ -49,4 +49,9 @@ def loo_mse(backend: Backend, fit: RidgeSolution) -> Array:
 def predict(backend: Backend, fit: RidgeSolution, x: tuple[Operand, ...]) -> Array:
     columns, unknown = new_rows(backend, fit.design, x, fit.unit)
     values = plane(backend, fit.y_origin, fit.shifted, columns)
+    if fit.dependence is not None:
+        xp, limits = backend.xp, la.precision(backend.xp, values.dtype)
+        terms = plane(backend, None, xp.abs(fit.dependence), xp.abs(columns))
+        departure = xp.abs(plane(backend, None, fit.dependence, columns))
+        unknown = unknown | (departure > terms * (limits.column_loss * limits.eps))
     return nan_where(backend, unknown | _void(backend, fit)[..., None], values)
