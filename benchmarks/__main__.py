@@ -29,6 +29,7 @@ SUITES = {
     "grad": ("Value and gradient", transforms.gradients, ("jax",)),
     "ridge": ("Ridge", transforms.ridge, ("jax", "numpy")),
     "tables": ("Tables", adapters.tables, ("numpy",)),
+    "lags": ("Terms that read other rows", adapters.lags, ("numpy",)),
     "cubes": ("Dask", adapters.cubes, ("numpy",)),
     "survey": ("Every interface", survey, (*BOTH, "cupy")),
 }

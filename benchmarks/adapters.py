@@ -3,7 +3,7 @@
 import numpy as np
 
 import manyfit as mf
-from benchmarks.data import SAMPLE, coefficients, sample_params
+from benchmarks.data import SAMPLE, coefficients, read, realistic, sample_params
 from benchmarks.harness import Job, Peer
 from benchmarks.layouts import grouped_data, table
 
@@ -43,6 +43,25 @@ def tables(library, run):
             return np.asarray(mf.formula(spec, data, by="g").to_frame()["params"]).reshape(-1, 4)
 
         yield Job(f"formula(by=) on {len(y):,} rows of {name}", ours, expected, peers, 5)
+
+
+def lags(library, run):
+    """Against the same term as a ready-made column, in 5,000 groups of rows sorted by date."""
+    import pandas as pd
+
+    groups, days = run.scaled(5000), 200
+    X, y = realistic(groups, days, 1)
+    columns = {"x": X[..., 0].T.ravel(), "y": y.T.ravel(), "g": np.tile(np.arange(groups), days)}
+    frame = pd.DataFrame(columns | {"day": np.repeat(np.arange(days), groups)})
+    for term, order in [("lag(x)", None), ("x.diff()", None), ("lag(x)", "day")]:
+        made = X[:, :-1] if "lag" in term else np.diff(X, axis=1)
+        ready = frame.assign(x=np.r_[[np.nan] * groups, made[..., 0].T.ravel()])
+        yield Job(
+            f"y ~ {term}" + ", with order=" * (order is not None),
+            lambda term=term, order=order: read(mf.formula(f"y ~ {term}", frame, "g", order=order)),
+            sample_params(made, y[:, 1:]),
+            {"a plain column": Peer(lambda ready=ready: read(mf.formula("y ~ x", ready, "g")))},
+        )
 
 
 def cubes(library, run):

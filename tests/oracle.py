@@ -74,7 +74,9 @@ def _inference(A, y, w, cov_type="classic", lags=0, codes=None, L=None):
         "anova_ss": -np.diff(sequence),
         "f": wald(decimals(np.eye(k, dtype=int)[1:])),
         "wald": wald(decimals(np.eye(k, dtype=int) if L is None else L)),
-        "band": np.sqrt(((A @ V) * A).sum(1)),
+        # How far apart the standard errors of contrasts are, relative to their classic ones.
+        "spread": (np.trace(V @ inverse(M)) * np.trace(M @ inverse(V))).sqrt(),
+        "odds": (h / (1 - h)).max(),
     }
 
 
@@ -92,6 +94,7 @@ def _influence(A, y, w):
         "rstandard": standard,
         "rstudent": student,
         "dffits": student * np.sqrt(h / (1 - h)),
+        "odds": (h / (1 - h)).max(),
         "cooks": standard**2 * h / (k * (1 - h)),
         "durbin_watson": (np.diff(errors) ** 2).sum() / rss,
         "breusch_pagan": n * _r2(errors**2, _solved(A, errors**2, ones)[2], ones),
@@ -106,6 +109,7 @@ def _ridge(A, y, w, alpha):
         "rss": w @ e**2,
         "r2": _r2(y, e, w),
         "df_effective": h.sum(),
+        "odds": (h / (1 - h)).max(),
         "loo_mse": w @ (e / (1 - h)) ** 2 / len(y),
     }
 

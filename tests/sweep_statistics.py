@@ -21,11 +21,14 @@ L = np.array([[0, 1, 0, 0], [0, 1, 1, 0], [1, 1, 1, 1]])
 COVARIANCES = {"HAC": mf.HAC(2), "cluster": mf.Cluster(CODES, N // 3)}
 MODELS = ("classic", "HC0", "HC1", "HC2", "HC3", "HAC", "cluster")
 MODELS += ("diagnose", "ridge", "wide", "grouped", "rolling")
+WITH_LEVERAGE = ("HC2", "HC3", "diagnose", "ridge", "grouped")
 OF_A_FIT = ("params", "stderr", "tvalue", "cov", "rss", "tss", "rse", "r2", "r2_adj", "loglik")
 OF_A_FIT += ("vif", "anova_ss", "f")
 PER_ROW = ("residuals", "fitted", "leverage", "rstandard", "rstudent", "cooks", "dffits")
 # These inherit the error of the coefficients.
 LINEAR = ("params", "tvalue", "anova_ss", "f", "wald", "fitted")
+# These come from a factor that is stored in the working precision.
+ROBUST = ("stderr", "tvalue", "cov", "f", "wald")
 # These may pass through 0, so that their errors count against 1.
 STANDARD = ("tvalue", "r2", "r2_adj", "loglik", "f", "wald", "rstandard", "rstudent", "dffits")
 STANDARD += ("cooks", "leverage", "breusch_pagan", "jarque_bera", "durbin_watson")
@@ -35,7 +38,7 @@ def generate(rng, dtype, p=P):
     """Heteroscedastic noise, outliers, dummies, collinearity and mixed scales, each at random."""
 
     def extreme(chance=0.3):
-        return float(np.finfo(dtype).eps) ** (-0.6 * rng.random()) if rng.random() < chance else 1
+        return float(np.finfo(dtype).eps) ** (-0.6 * rng.random()) if rng.random() < chance else 1.0
 
     X, noise = rng.normal(size=(N, p)), rng.normal(size=N) / extreme()
     X[:, 1] = X[:, 0] + X[:, 1] / extreme() ** 0.8
@@ -99,8 +102,11 @@ def ratios(rng, model, data, xp):
     """Each statistic's error over what a few roundings of the data would do, plus the bound."""
     dtype, truth = data[0].dtype, exact(model, *data)
     eps, nudges = float(np.finfo(dtype).eps), []
-    for _ in range(4):
-        nudges.append(exact(model, *data, along=[a * rng.normal(size=a.shape) for a in data]))
+    # Rotating the rows of a wide design rounds each value as it does its column's largest.
+    sizes = (np.abs(data[0]).max(0), *data[1:]) if model == "wide" else data
+    for _ in range(3):
+        along = [size * rng.normal(size=a.shape) for size, a in zip(sizes, data, strict=True)]
+        nudges.append(exact(model, *data, along=along))
     if xp is np:
         found, jacobians = ours(model, *data), None
     else:
@@ -111,10 +117,17 @@ def ratios(rng, model, data, xp):
     for name, values in found.items():
         rounding = np.max([np.abs(nudge[name]) for nudge in nudges], axis=0)
         size = size_of(name, truth)
+        if name in ("rstudent", "dffits"):
+            # RSS less a row is resolved to eps².
+            size = size * (1 + eps * truth["rstudent"] ** 2)
         loss = max(loss, np.max(rounding / size))
         factor = 4 * PARAMS_BOUND[dtype] if name in LINEAR else 16
-        limit = eps * (4 * STDERR_BOUND[dtype] * size + factor * rounding)
+        spread = truth.get("spread", 0) * (name in ROBUST)
+        limit = eps * ((4 * STDERR_BOUND[dtype] + spread) * size + factor * rounding)
         result[name] = np.max(np.abs(np.asarray(values) - truth[name]) / limit)
+    # docs/accuracy.md names these three losses of derivatives.
+    loss = max(loss, truth.get("spread", 0), truth["odds"] * (model in WITH_LEVERAGE))
+    loss = max(loss, np.ptp(data[0], axis=0).max() * (model == "wide"))
     for i in range(3 if jacobians else 0):
         changes = exact(model, *data, along=[d * (i == j) for j, d in enumerate(along)])
         for name in found:

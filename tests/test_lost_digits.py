@@ -3,6 +3,7 @@
 import numpy as np
 import oracle
 import pytest
+import sweep_statistics
 from helpers import X5, Y5, close, host, realistic, same_fit
 
 import manyfit as mf
@@ -179,3 +180,56 @@ def test_a_perfect_fit_rejects_what_is_false(xp):
     fit = xp.ols(np.column_stack([X5, Y5]).astype(np.float32), np.float32(X5 + Y5), cov_type="HC0")
     assert fit.ok and host(fit.f) > 1e10
     same_fit(fit, xp.ols(np.float32([X5, Y5]).T, np.float32(X5 + Y5)), 1e-3, ("params", "stderr"))
+
+
+@pytest.mark.jax
+@pytest.mark.parametrize("trouble", ["collinear", "jump"])
+def test_derivatives_of_windows(jax, dtype, rng, trouble):
+    X, y, weights = rng.normal(size=(90, 2)), rng.normal(size=90), rng.uniform(1, 2, 90)
+    if trouble == "collinear":
+        X[:, 1] = X[:, 0] + X[:, 1] / harsh(dtype, 1e3)
+    else:
+        weights[57:66], y[66:], X[66:] = 0, y[66:] + harsh(dtype, 1e4), X[66:] + harsh(dtype, 1e4)
+    data, rows = [a.astype(dtype) for a in (X, y, weights)], np.flatnonzero(weights[34:64]) + 34
+
+    def statistics(X, y, weights):
+        fit = mf.rolling(X, y, 30, 5, weights=weights)[63]
+        return {"params": fit.params[1], "stderr": fit.stderr[1]}
+
+    with jax.enable_x64(dtype == np.float64):
+        found = jax.jit(jax.jacrev(statistics, (0, 1, 2)))(*data)
+    for i in range(3):
+        along = [rng.normal(size=a.shape) * (i == j) for j, a in enumerate(data)]
+        truth = oracle.inference(*(a[rows] for a in data), along=[d[rows] for d in along])
+        for name, gradients in found.items():
+            terms = host(gradients[i]) * along[i]
+            close(terms.sum(), truth[name][1], 0, precise(dtype) * np.linalg.norm(terms), name)
+
+
+@pytest.mark.jax
+def test_a_perfect_fit_does_not_spoil_a_gradient(jax, rng):
+    X, y = realistic(rng, (2,), 12, 1, np.float32)
+    X[0], y[0] = np.arange(12)[:, None], 0.1 * np.arange(12)
+
+    def loss(X, y):
+        found, robust = mf.diagnose(X, y), mf.ols(X, y, cov_type="HC3")
+        tests = (found.jarque_bera.statistic, found.breusch_pagan.pvalue, found.durbin_watson)
+        values = (*tests, found.dffits[:, 0], found.cooks[:, 0], robust.f, robust.stderr[:, 0])
+        return sum(v[1] for v in values)
+
+    with jax.enable_x64(False):
+        gradients = jax.jit(jax.grad(loss, (0, 1)))(X, y)
+    for gradient in map(host, gradients):
+        assert np.isfinite(gradient).all() and gradient[1].any() and not gradient[0].any()
+
+
+def test_generated_statistics():
+    worst, absent = sweep_statistics.sweep(np, 72)
+    assert max(worst.values()) <= 1 and not absent
+
+
+@pytest.mark.jax
+@pytest.mark.parametrize("model", ["HC3", "cluster", "diagnose", "ridge", "rolling"])
+def test_generated_derivatives(jax, model):
+    worst, absent = sweep_statistics.sweep(jax.numpy, 6, models=[model], dtypes=[np.float32])
+    assert max(worst.values()) <= 1 and not absent

@@ -90,6 +90,14 @@ def test_columns_and_contrasts_are_matched_by_name(rng):
             fit.test(pd.Series({"c": 1}))
 
 
+def test_values_for_each_fit_are_labelled_by_its_keys(panel):
+    fit, sizes = mf.formula("y ~ x", panel, by="g"), panel.groupby("g").size()
+    assert len(fit[sizes > 0]) == len(fit.test([0, 1], sizes)) == 3
+    for call in (lambda: fit[sizes[::-1] > 40], lambda: fit.test([0, 1], sizes[::-1])):
+        with pytest.raises(ValueError, match="keys"):
+            call()
+
+
 def test_the_order_of_rows_follows_their_times(rng):
     dates, mixed = pd.date_range("2020-01-01", periods=40, tz="UTC"), rng.permutation(40)
     x, y = (pd.Series(rng.normal(size=40).cumsum(), dates) for _ in range(2))

@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import importlib
 import pickle
 
 import numpy as np
@@ -187,3 +188,8 @@ def test_a_summary_of_the_training_rows_holds_for_new_ones(panel):
     close(fit.predict(panel[:2]), smf.ols("y ~ x + z", panel).fit().predict(panel[:2]))
     with pytest.raises(ValueError, match="column of both tables"):
         mf.formula("y ~ I(x - x.mean())", panel, panel="g").predict(panel[:2])
+
+
+def test_generated_tables_and_formulas():
+    pytest.importorskip("polars"), pytest.importorskip("pyarrow")
+    assert importlib.import_module("sweep_tables").sweep(120) == 120

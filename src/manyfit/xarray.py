@@ -96,7 +96,7 @@ def _elapsed(x: Any, unit: str | None) -> tuple[Any, dict[str, Any]]:
 def _days(values: Any) -> tuple[Any, Any]:
     """The earliest date, or a duration of 0, and the days since."""
     known, ticks = ~np.isnat(values), values.astype(np.int64)
-    tick = np.timedelta64(*np.datetime_data(values.dtype)[::-1]) / np.timedelta64(1, "D")
+    tick = np.array(1, values.dtype.str.replace("M8", "m8")) / np.timedelta64(1, "D")
     if values.dtype.kind == "m" or not known.any():
         return 0, np.where(known, ticks * tick, np.nan)
     # Two dates may be further apart than a signed integer reaches.

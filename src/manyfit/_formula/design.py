@@ -228,8 +228,8 @@ def build(spec: str, timeline: Timeline, usable: Any) -> Design:
     right, left = _factors(parsed.rhs, table), _factors(parsed.lhs, table)
     slopes = [term for term in parsed.rhs if str(term) != "1"]
     factors, values, levels, model = right | left, dict[str, Any](), {}, None
-    for name in (name for node in factors.values() for name in syntax.columns_of(node)):
-        table[name]
+    for used in factors.values():
+        table.require(syntax.columns_of(used))
 
     # 1. Terms see all rows. Numeric columns that are terms need no evaluating yet.
     stateful = [t for t, node in factors.items() if syntax.has_state(node)]

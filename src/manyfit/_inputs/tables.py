@@ -1,5 +1,6 @@
 """pandas, Polars and Arrow tables, however they store their columns."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +16,8 @@ class Table:
     """Only the columns that are read have to make sense."""
 
     def __init__(self, native: Any, name: str) -> None:
-        self.native, self.library = native, table_library(native)
+        self.native = native
+        self.library: Any = table_library(native)
         if self.library == "polars" and hasattr(native, "collect"):
             raise TypeError(f"{name} is a lazy table: collect it first")
         if self.library is None or len(getattr(native, "shape", ())) != 2:
@@ -23,18 +25,23 @@ class Table:
                 f"{name} must be a pandas, Polars or Arrow table, not {type(native).__name__}"
             )
         self.columns = list(native.column_names if self.library == "pyarrow" else native.columns)
+        self._counts = Counter(self.columns)
         self.rows = Axis(None, native.index if self.library == "pandas" else None)
 
     def __len__(self) -> int:
         return len(self.native)
 
+    def require(self, names: Sequence[Any]) -> None:
+        for name in names:
+            if not self._counts[name]:
+                shown = ", ".join(map(repr, self.columns[:20])) + ", ..." * (len(self.columns) > 20)
+                raise ValueError(f"the table has no column {name!r}: its columns are {shown}")
+            if self._counts[name] > 1:
+                raise ValueError(f"the table has several columns named {name!r}: rename some")
+
     def __getitem__(self, name: Any) -> Any:
         """A column, as a narwhals series."""
-        if name not in self.columns:
-            shown = ", ".join(map(repr, self.columns[:20])) + ", ..." * (len(self.columns) > 20)
-            raise ValueError(f"the table has no column {name!r}: its columns are {shown}")
-        if self.columns.count(name) > 1:
-            raise ValueError(f"the table has several columns named {name!r}: rename or drop some")
+        self.require([name])
         return as_series(self.native[name]).alias(name)
 
 

@@ -112,7 +112,7 @@ def window_tangents(
     moved = la.matmul(la.matmul(both, gram), both.mT)
     moved, logs = moved + moved.mT, None
     if reweights:
-        weights, white = backend.stop_gradient((rows.weights, rows.whitened(columns)))
+        weights, white = backend.stop_gradient((rows.row_weights(), rows.whitened(columns)))
         shares = change.weights / xp.where(weights > 0, weights, 1.0)
         triangle, total = tree_map(along_time, _reweighted(backend, white, shares))
         part = la.matmul(triangle, both.mT)

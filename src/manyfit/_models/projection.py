@@ -185,11 +185,10 @@ def project_exactly(
     return found._replace(full=full) if leverage else found
 
 
-def corrected(backend: Backend, solution: Solution, fix: Correction) -> tuple[Array, Array]:
-    """The exact `params` and `effects`."""
+def exact_params(backend: Backend, solution: Solution, fix: Correction) -> Array:
     design, response = backend.stop_gradient(solution)[:2]
     step = fix.step * _unit(response)[..., None]
     shifted = doubled.widened(shifted_params(design, response))
     params = unshift(design.origin, shifted + la.matvec(design.live_basis(), step), response.origin)
-    exact = la.cast(rounded(params), step.dtype), response.effects + step / response.unit[..., None]
-    return with_derivative(backend, exact, lambda: solution.response[2:4])
+    exact = la.cast(rounded(params), step.dtype)
+    return with_derivative(backend, exact, lambda: solution.response.params)

@@ -26,9 +26,8 @@ Whole = Callable[[Index], tuple[Rows, Array] | None]
 class _Found(NamedTuple):
     root: Array
     scale: Array
-    count: Array | None
+    tally: Array | None
     params: Array
-    effects: Array
 
 
 def _plain(
@@ -54,15 +53,15 @@ def _plain(
     # Rounding errors are squared in the meat, and come in through each residual.
     squared, parts = scale, la.cast(counts.nobs, scale.dtype)
     if covariance.kind == "cluster":
-        squared, parts = la.largest(la.diagonal(meat.matrix)), la.cast(meat.count, scale.dtype)
+        squared, parts = la.largest(la.diagonal(meat.matrix)), la.cast(meat.tally, scale.dtype)
     elif covariance.kind == "HAC":
         parts = backend.xp.maximum(parts / (covariance.size + 1), 1.0)
     noise, inverse = scale + growth.terms * growth.loss / parts, inverse / fits.model.k
     passes = (squared * inverse <= most / 4) & (noise * inverse <= most**2)
     failed = ~passes & (response.unexplained > 0)
     failed = failed if pivotal is None else failed | (pivotal > 0)
-    count = None if meat.count is None else la.broadcast(meat.count, failed.shape)
-    return _Found(root, scale, count, *map(la.copy, response[2:4])), failed & response.answered
+    count = None if meat.tally is None else la.broadcast(meat.tally, failed.shape)
+    return _Found(root, scale, count, la.copy(response.params)), failed & response.answered
 
 
 def _careful(
@@ -88,15 +87,15 @@ def _careful(
         return meat_of(whole[0], covariance, found, whole[1], mixing)
 
     eye = la.broadcast(la.eye(backend, k, fits.model.dtype), (*fix.step.shape, k))
-    root, meat = careful_root(backend, meat_under, eye, solution.design.aliased)
-    count = None if meat.count is None else la.broadcast(meat.count, root.shape[:-2])
-    return _Found(root, meat.scale(backend), count, *projection.corrected(backend, solution, fix))
+    root, meat = careful_root(backend, meat_under, eye)
+    count = None if meat.tally is None else la.broadcast(meat.tally, root.shape[:-2])
+    return _Found(root, meat.scale(backend), count, projection.exact_params(backend, solution, fix))
 
 
 def _with_sandwich(
     covariance: Covariance, fits: Visitable, whole: Whole, solution: Solution, picks: bool = True
-) -> tuple[Sandwich, Array, Array, Array]:
-    """The sandwich, and the response's `params`, `effects` and `status`.
+) -> tuple[Sandwich, Array, Array]:
+    """The sandwich, and the response's `params` and `status`.
 
     Unless it `picks` the fits that fail, one failure has all of them redone.
     """
@@ -109,7 +108,7 @@ def _with_sandwich(
             covariance, fits.at(index), whole(index), *at(backend, index, (solution, growth))
         )
 
-    root, scale, count, params, effects = backend.apply_where(
+    root, scale, count, params = backend.apply_where(
         failed if picks else xp.any(failed), redo, found, fits.fallback_size(copies=16)
     )
 
@@ -130,12 +129,12 @@ def _with_sandwich(
     # If the residuals are all rounding, so is every variance, and none is singled out.
     imperfect = varies & (response.unexplained > (4 * eps) ** 2 * growth.uncentred)
     noise = xp.where(imperfect, 32 * eps * xp.sqrt(scale) * factor, 0.0)
-    return Sandwich(root, noise, count if kind == "cluster" else None), params, effects, status
+    return Sandwich(root, noise, count if kind == "cluster" else None), params, status
 
 
-def _attach(solution: Solution, sandwich: Sandwich, *changed: Array) -> Solution:
-    fields = dict(zip(("params", "effects", "status"), changed, strict=True))
-    return solution._replace(sandwich=sandwich, response=solution.response._replace(**fields))
+def _attach(solution: Solution, sandwich: Sandwich, params: Array, status: Array) -> Solution:
+    response = solution.response._replace(params=params, status=status)
+    return solution._replace(sandwich=sandwich, response=response)
 
 
 def with_cluster_weights(

@@ -1,7 +1,7 @@
 """The factor of a robust covariance, from the rows' scores.
 
 The scores are taken in the orthonormal basis, where the bread is the identity. Their sums of
-products are factorised and checked, as a fit's are. Those that fail are made nearly orthonormal
+products are factorised and checked, as a fit's are. Those that fail are made nearly orthogonal
 first, so that squaring them costs nothing.
 """
 
@@ -13,7 +13,6 @@ from manyfit._backends import Backend
 from manyfit._layouts.rows import Rows
 from manyfit._linalg import doubled
 from manyfit._linalg.cholesky import inverse_factor
-from manyfit._linalg.triangular import invert_triangle
 from manyfit._models.projection import Projection
 from manyfit._tree import Array
 
@@ -41,7 +40,7 @@ class Meat(NamedTuple):
     #: (..., k): a bound on its diagonal had the scores not cancelled, if they can.
     squares: Array | None
     #: The number of clusters, or of rows with leverage 1.
-    count: Array | None
+    tally: Array | None
 
     def scale(self, backend: Backend) -> Array:
         """The size of the terms whose rounding is left in the matrix."""
@@ -92,36 +91,67 @@ def meat_of(
     return Meat((matrix + matrix.mT) / 2 if kind == "HAC" else matrix, squares, count)
 
 
-def _factorised(backend: Backend, matrix: Array, aliased: Array, noise: Array) -> tuple[Array, ...]:
-    """The inverse factor, which columns are clear of the `noise` (..., k), and the factor."""
+def _factorised(backend: Backend, matrix: Array, unused: Array, noise: Array) -> tuple[Array, ...]:
+    """The inverse factor, which columns are clear of the `noise`, and the factor."""
     xp, k = backend.xp, matrix.shape[-1]
-    matrix = xp.where(aliased[..., None] & la.eye(backend, k, xp.bool), 1.0, matrix)
-    floor = xp.abs(la.diagonal(matrix)) * (16 * la.precision(xp, matrix.dtype).eps) + noise
-    basis, live = inverse_factor(backend, matrix, backend.stop_gradient(floor))
-    return basis, live, la.matmul(xp.where((live & ~aliased)[..., None], basis.mT, 0.0), matrix)
+    matrix = xp.where(unused[..., None] & la.eye(backend, k, xp.bool), 1.0, matrix)
+    floor = backend.stop_gradient(_rounding(backend, matrix) + noise)
+    basis, live = inverse_factor(backend, matrix, floor)
+    return basis, live, la.matmul(xp.where((live & ~unused)[..., None], basis.mT, 0.0), matrix)
+
+
+def _rounding(backend: Backend, matrix: Array) -> Array:
+    return backend.xp.abs(la.diagonal(matrix)) * (16 * la.precision(backend.xp, matrix.dtype).eps)
 
 
 def plain_root(backend: Backend, meat: Meat, aliased: Array) -> tuple[Array, Array]:
     """The factor, and the trace of the meat's inverse, which is infinite if that is singular."""
     xp = backend.xp
-    basis, live, root = _factorised(
-        backend, meat.matrix, aliased, xp.zeros_like(meat.matrix[..., 0])
-    )
+    basis, live, root = _factorised(backend, meat.matrix, aliased, 0.0)
     lengths = xp.where(aliased, 0.0, xp.where(live, la.dot(basis.mT, basis.mT), float("inf")))
     return root, backend.stop_gradient(la.sum(lengths))
 
 
+def _deflated(
+    backend: Backend, matrix: Array, mixing: Array, inverse: Array
+) -> tuple[Array, Array]:
+    """A mixing that leaves the scores more nearly orthogonal, longest first, and its inverse.
+
+    Elimination takes the largest pivot each time, which keeps the mixing well conditioned.
+    """
+    xp, k = backend.xp, matrix.shape[-1]
+    places, floor = la.arange(backend, k), _rounding(backend, matrix)
+
+    def eliminate(step: Any, state: tuple[Array, ...]) -> tuple[Array, ...]:
+        matrix, mixing, inverse, ranks = state
+        merit = xp.where(la.diagonal(matrix) > floor, la.diagonal(matrix), 0.0)
+        chosen = places == xp.argmax(xp.where(ranks < k, -1.0, merit), axis=-1, keepdims=True)
+        pivot, pick = la.sum(xp.where(chosen, merit, 0.0))[..., None], la.cast(chosen, floor.dtype)
+        ranks, row = xp.where(chosen, step, ranks), la.matvec(matrix, pick)
+        ratios = xp.where((ranks == k) & (pivot > 0), row / xp.where(pivot > 0, pivot, 1.0), 0.0)
+        return (
+            matrix - row[..., None] * ratios[..., None, :],
+            mixing - la.matvec(mixing, pick)[..., None] * ratios[..., None, :],
+            inverse + pick[..., None] * la.matvec(inverse.mT, ratios)[..., None, :],
+            ranks,
+        )
+
+    unranked = xp.full_like(floor, k, dtype=backend.default_int)
+    _, mixing, inverse, ranks = backend.loop(k, eliminate, (matrix, mixing, inverse, unranked))
+    order = la.cast(ranks[..., None] == places, floor.dtype)
+    return la.matmul(mixing, order), la.matmul(order.mT, inverse)
+
+
 def careful_root(
-    backend: Backend, meat_under: Callable[[Array], Meat], eye: Array, aliased: Array
+    backend: Backend, meat_under: Callable[[Array], Meat], eye: Array
 ) -> tuple[Array, Meat]:
     """The factor, and the meat as it is without mixing."""
     first = meat = meat_under(eye)
-    noise = (4 * la.precision(backend.xp, eye.dtype).eps) ** 2 * first.scale(backend)[..., None]
-    mixing = eye
+    mixing = inverse = eye
     for _ in range(ROUNDS):
-        floor = noise * la.dot(mixing.mT, mixing.mT)
-        basis = _factorised(backend, backend.stop_gradient(meat.matrix), aliased, floor)[0]
-        mixing = la.only(la.all(backend.xp.isfinite(basis))[..., None], la.matmul(mixing, basis))
+        matrix = la.finite(backend.stop_gradient(meat.matrix))
+        mixing, inverse = _deflated(backend, matrix, mixing, inverse)
         meat = meat_under(mixing)
-    root = _factorised(backend, meat.matrix, aliased, noise * la.dot(mixing.mT, mixing.mT))[2]
-    return la.matmul(root, la.finite(invert_triangle(backend, mixing))), first
+    noise = (4 * la.precision(backend.xp, eye.dtype).eps) ** 2 * first.scale(backend)[..., None]
+    root = _factorised(backend, meat.matrix, la.diagonal(meat.matrix) <= noise, noise)[2]
+    return la.matmul(root, inverse), first

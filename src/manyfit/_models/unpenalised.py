@@ -70,7 +70,7 @@ def solve_unpenalised(backend: Backend, model: Model, data: Data) -> RidgeSoluti
     origin = None
     if first:
         # In terms of the fit's own origin, at which the dependence holds too.
-        step = la.dot(response.params[..., 1:], fit.design.origin - design.origin)
+        step = la.dot(response.params[..., 1:], fit.design.origin - design.origin)  # type: ignore[operator]
         dependence = la.with_first(dependence, dependence[..., 0] - response.origin - step)
         origin = la.matvec(selection, fit.design.origin)
     return fit._replace(

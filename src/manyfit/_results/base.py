@@ -9,6 +9,9 @@ import numpy as np
 
 from manyfit import _linalg as la
 from manyfit._backends import Backend, backend_of, pytrees
+from manyfit._inputs.arguments import argument
+from manyfit._inputs.arrays import Argument
+from manyfit._inputs.labels import same_labels
 from manyfit._tree import Array, Shape, Tree, batch_shape, leaves, tree_map
 
 
@@ -35,6 +38,22 @@ class Labels(NamedTuple):
     encoder: Callable[[Any], Any] | None = None
     #: Where per-row results have their rows, from the end.
     axis: int = -1
+
+
+def labels_along(given: Argument) -> Any:
+    """Those of the last axis. Numbers from 0 are what pandas puts in place of none."""
+    labels = given.axes[-1].labels if given.axes else None
+    return None if labels is None or same_labels(labels, range(len(labels))) else labels
+
+
+def check_keys(given: Argument, fit: Labels) -> None:
+    """For an argument that has one value for each fit."""
+    labels = labels_along(given)
+    keys = None if fit.keys is None or labels is None else fit.keys.frame.rows()
+    if keys and not same_labels(labels, [key[0] if len(key) == 1 else key for key in keys]):
+        raise ValueError(
+            f"the index of {given.name} differs from the fit's keys: reindex it by them"
+        )
 
 
 class Result:
@@ -103,6 +122,8 @@ class Result:
 
     def __getitem__(self, index: Any) -> Self:
         backend, shape = self._backend, self.shape
+        if getattr(index, "dtype", None) == "bool" and hasattr(index, "iloc"):
+            check_keys(argument("the mask", index), self._labels)
         parts = _normalised(backend, index, shape)
         # Slices are compiled in, and positions are arguments.
         cuts = tuple(

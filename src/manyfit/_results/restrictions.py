@@ -7,14 +7,8 @@ import numpy as np
 from manyfit._data import Operand
 from manyfit._inputs.arguments import argument, complete
 from manyfit._inputs.arrays import Argument
-from manyfit._inputs.labels import check_pairs, same_labels
-from manyfit._results.base import Labels
-
-
-def _labels_along(given: Argument) -> Any:
-    """Those of the last axis. Numbers from 0 are what pandas puts in place of none."""
-    labels = given.axes[-1].labels if given.axes else None
-    return None if labels is None or same_labels(labels, range(len(labels))) else labels
+from manyfit._inputs.labels import check_pairs
+from manyfit._results.base import Labels, check_keys, labels_along
 
 
 def _by_name(matrix: Argument, labels: Any, names: tuple[str, ...]) -> Argument:
@@ -35,25 +29,22 @@ def restrictions(L: Any, value: Any, fit: Labels) -> tuple[Argument, Argument]:
             "of them. For a = b, that is pd.Series({'a': 1, 'b': -1})"
         )
     matrix, target = complete(argument("L", L)), complete(argument("value", value))
-    if (labels := _labels_along(matrix)) is not None:
+    if (labels := labels_along(matrix)) is not None:
         matrix = _by_name(matrix, labels, names)
     if len(matrix.shape) not in (1, 2) or matrix.shape[-1] != k or 0 in matrix.shape:
         raise ValueError(
             f"L {matrix.shape} must be ({k},) or (q, {k}), with one column for each of {names}"
         )
     if len(matrix.shape) == 1:
-        labels = _labels_along(target)
-        keys = None if fit.keys is None or labels is None else fit.keys.frame.rows()
-        if keys and not same_labels(labels, [key[0] if len(key) == 1 else key for key in keys]):
-            raise ValueError("the index of value differs from the fit's keys: reindex it by them")
+        check_keys(target, fit)
         return matrix, target
     if matrix.axes:
         rows = Argument("L", Operand(matrix.values[:, 0]), axes=matrix.axes[:1])
         check_pairs([(rows, None), (target, None)])
     if isinstance(matrix.values, np.ndarray) and np.isfinite(matrix.values).all():
-        rows = matrix.values * 1.0
+        even = matrix.values * 1.0
         for axis in (0, 1):
-            rows = rows / np.abs(rows).max(axis, keepdims=True).clip(1e-30)
-        if np.linalg.matrix_rank(rows) < len(rows):  # type: ignore[arg-type]
+            even = even / np.abs(even).max(axis, keepdims=True).clip(1e-30)
+        if np.linalg.matrix_rank(even) < len(even):
             raise ValueError("the rows of L depend on each other: drop the redundant restrictions")
     return matrix, target
