@@ -125,8 +125,9 @@ def ratios(rng, model, data, xp):
         spread = truth.get("spread", 0) * (name in ROBUST)
         limit = eps * ((4 * STDERR_BOUND[dtype] + spread) * size + factor * rounding)
         result[name] = np.max(np.abs(np.asarray(values) - truth[name]) / limit)
-    # docs/accuracy.md names these three losses of derivatives.
+    # docs/accuracy.md names these losses of derivatives.
     loss = max(loss, truth.get("spread", 0), truth["odds"] * (model in WITH_LEVERAGE))
+    loss = max(loss, np.abs(truth.get("rstudent", 0)).max())
     loss = max(loss, np.ptp(data[0], axis=0).max() * (model == "wide"))
     for i in range(3 if jacobians else 0):
         changes = exact(model, *data, along=[d * (i == j) for j, d in enumerate(along)])

@@ -147,3 +147,11 @@ def test_groups_whose_rows_lie_in_runs(rng, dtype):
     for group in (0, 28, 99):
         rows = codes == group
         agrees_with_exact(fit[group], X[rows], y[rows], tolerance(dtype))
+
+
+def test_a_perfect_group_far_from_zero(xp):
+    # This needs each group's extremes in all of float64's digits, which atomics may not keep.
+    x, groups = np.arange(12.0) - 3, np.arange(12) % 2
+    fit = xp.grouped(x, np.where(groups, 1e9, -1e9) + 2 * x, groups, 2)
+    close(fit.params, [[-1e9, 2], [1e9, 2]], 1e-15)
+    assert host(fit.ok).all()

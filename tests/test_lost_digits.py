@@ -36,8 +36,8 @@ def test_a_quiet_group_beside_a_noisy_one(xp, dtype, rng, kind):
     calm = rng.normal(size=60).astype(dtype)
     fit = xp.ols(X, np.stack([calm, y]), cov_type=cov_type)[1]
     assert fit.ok
-    for name in ("stderr", "f"):
-        close(getattr(fit, name), truth[name], precise(dtype), label=name)
+    close(fit.stderr, truth["stderr"], precise(dtype) / 10)
+    close(fit.f, truth["f"], 3 * harsh(dtype, 1e4) * np.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize("kind", ["HC3", "cluster"])
@@ -75,7 +75,7 @@ def test_a_variance_that_is_exactly_zero(xp, dtype, repeats):
         np.repeat([0.1, 0.7, 0.3, 0.9, 0.2, 0.6], repeats),
     )
     fit = xp.ols(x.astype(dtype), y.astype(dtype), cov_type=mf.Cluster(x))
-    assert fit.status == Status.DEGENERATE_COV
+    assert host(fit.status) == Status.DEGENERATE_COV
     close(fit.params, [1.1 / 3, 0.2], 1e-5)
     for values in (fit.stderr, fit.pvalue, fit.f, fit.cov, fit.conf_int(), fit.test([1, 1]).pvalue):
         assert np.isnan(host(values)).all()
@@ -86,7 +86,7 @@ def test_only_the_degenerate_term_loses_its_inference(xp, dtype, rng):
     X, y = noisy_groups(rng, dtype, [1, 1, 1])
     fit = xp.ols(X[19:], y[19:], cov_type="HC0")
     errors = [y[20:40].std(dtype=float) / 20**0.5, y[40:].std(dtype=float) / 20**0.5]
-    assert fit.status == Status.DEGENERATE_COV
+    assert host(fit.status) == Status.DEGENERATE_COV
     close(fit.stderr, [np.nan, *errors], precise(dtype))
     assert np.isfinite(host(fit.f)) and np.isnan(host(fit.test(np.eye(3)).statistic))
     assert xp.ols(X5.astype(dtype), (0.1 + 0.3 * X5).astype(dtype), cov_type="HC0").ok
@@ -158,7 +158,7 @@ def test_ridge_without_a_penalty_takes_the_first_independent_columns(xp, dtype, 
     fits = xp.ridge(X, y, np.array([0, 2], dtype))
     close(fits[1].params, oracle.ridge(X, y, alpha=2)["params"], precise(dtype))
     for fit in (fits[0], xp.ridge(X, y, 0.0)):
-        assert fit.status == Status.RANK_DEFICIENT
+        assert host(fit.status) == Status.RANK_DEFICIENT
         close(fit.params, expected, precise(dtype))
         new = np.vstack([X[:2], X[0] + np.eye(11, dtype=dtype)[9]])
         close(fit.predict(xp.array(new)), [*y[:2], np.nan], precise(dtype), precise(dtype))

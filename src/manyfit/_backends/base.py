@@ -18,6 +18,7 @@ from manyfit._tree import Array, DType, Namespace, Shape, Tree, joint_shape, lea
 
 Item = TypeVar("Item")
 Reduction: TypeAlias = Literal["sum", "max"]
+_SIGN = np.uint64(1 << 63)
 
 
 class Backend:
@@ -249,11 +250,17 @@ class Backend:
         An empty segment's maximum is -inf, or -1 for integers.
         """
         xp, series = self.xp, math.prod(values.shape[:-1])
-        # float64 keeps sums that are added one by one accurate, and CuPy's `at` has no int64.
-        result = xp.full(series * count, neutral_of(xp, reduction, values.dtype), dtype=xp.float64)
         places = (codes + count * xp.arange(series)[:, None]).ravel()
-        ufunc = xp.add if reduction == "sum" else xp.maximum
-        ufunc.at(result, places, values.astype(xp.float64, copy=False).ravel())
+        # float64 keeps sums that are added one by one accurate, and CuPy's `at` has no int64.
+        terms = values.astype(xp.float64, copy=False).ravel()
+        result = xp.full(series * count, neutral_of(xp, reduction, values.dtype), dtype=xp.float64)
+        if reduction == "sum":
+            xp.add.at(result, places, terms)
+        else:
+            # CuPy's atomic maximum rounds float64 to float32. That of integers is exact.
+            keys = _ordered(xp, result.view(xp.uint64))
+            xp.maximum.at(keys, places, _ordered(xp, terms.view(xp.uint64)))
+            result = xp.where(keys >= _SIGN, keys ^ _SIGN, ~keys).view(xp.float64)
         return result.astype(values.dtype, copy=False).reshape(*values.shape[:-1], count)
 
     def matmul(self, a: Array, b: Array) -> Array:
@@ -281,6 +288,11 @@ class Backend:
     def immediately(self) -> contextlib.AbstractContextManager[Any]:
         """A context in which concrete arrays give concrete results, on their own device."""
         return contextlib.nullcontext()
+
+
+def _ordered(xp: Namespace, bits: Array) -> Array:
+    """Floats' bits as integers that are in the floats' order."""
+    return xp.where(bits >= _SIGN, ~bits, bits | _SIGN)
 
 
 def unravel(places: Array, shape: Shape) -> tuple[Array, ...]:

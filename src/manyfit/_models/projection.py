@@ -69,6 +69,15 @@ def _others(rows: Rows, found: Projection) -> Array:
     return rows.spread(rows.sum(squares)) - squares / found.rest
 
 
+def _others_apart(rows: Rows, found: Projection, exact: Array) -> Array:
+    """The same, with the least summed afresh: without an outlier, the rest of RSS is tiny."""
+    xp = rows.backend.xp
+    least = la.arange(rows.backend, rows.n) == xp.argmin(exact, axis=-1, keepdims=True)
+    pull = rows.sum(xp.where(least, rows.weighted(found.z) * (found.residuals / found.rest), 0.0))
+    left = xp.where(least, 0.0, found.residuals + rows.apply(pull[..., None], found.z))
+    return xp.where(least, rows.spread(rows.sum(rows.weighted(left) * left)), _others(rows, found))
+
+
 def leverage_loss(rows: Rows, found: Projection, growth: Amplification) -> Array:
     """For each row, the relative error of 1 - h in eps."""
     odds = rows.backend.xp.where(found.full, float("inf"), found.leverage / found.rest)
@@ -179,7 +188,7 @@ def project_exactly(
         if not others:
             return own
         inner = with_derivative(backend, found._replace(others=None), lambda: own)
-        return own._replace(others=_others(rows, inner))
+        return own._replace(others=_others_apart(rows, inner, found.others))
 
     found = with_derivative(backend, found, by_plain_formulas)
     return found._replace(full=full) if leverage else found

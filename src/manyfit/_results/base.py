@@ -219,7 +219,8 @@ def _normalised(backend: Backend, index: Any, shape: Shape) -> list[Any]:
         if is_mask(part):
             if tuple(part.shape) != shape[axis : axis + part.ndim] or not part.ndim:
                 raise IndexError(f"a mask of shape {part.shape} does not match the batch {shape}")
-            result += backend.xp.nonzero(part)
+            with backend.immediately():
+                result += backend.xp.nonzero(part)
             axis += part.ndim
             continue
         # JAX would clamp an index that is out of range, and CuPy would wrap it.

@@ -36,9 +36,9 @@ def _marks(fit: Statistics, centred: bool) -> _Marks:
         # Both models' intercepts are their first columns, which stay as they are.
         first = xp.where(la.arange(backend, scale.shape[-1]) > 0, 0.0, level) if centred else level
         columns = xp.concat([first[..., None], columns[..., 1:]], axis=-1)
-        y = la.with_first(y, backend.stop_gradient(level_of(fit.solution)) * (not centred))
+        y = la.with_first(y, backend.stop_gradient(level_of(fit.solution)) * int(not centred))
     length = la.norm(columns)
-    return _Marks(length, level * centred, la.matvec(columns / length[..., None], y))
+    return _Marks(length, level * int(centred), la.matvec(columns / length[..., None], y))
 
 
 def _found(big: Statistics, small: Statistics, tolerance: Array, y_length: Array) -> Array:
