@@ -201,3 +201,11 @@ def test_neighbours_blocks_and_threads_do_not_matter(rng, monkeypatch):
     for i in (0, 1):
         close(mf.ols(X[i], y[i]).stderr[1:], whole.stderr[i, 1:], 1e-12)
         close(whole.stderr[i, 1:], exact(X[i], y[i]).stderr[1:], 1e-12)
+
+
+@pytest.mark.core
+def test_a_nearly_perfect_fit_with_one_huge_row(xp, rng):
+    X = np.float32(1 + 0.1 * rng.normal(size=(200, 250, 2)))
+    X[:, 0] *= 3000
+    y = np.float32(X.astype(float) @ [20, 30] + 1e-3 * rng.normal(size=(200, 250)))
+    assert worst_ratio(xp.ols(X, y, intercept=False), X, y, intercept=False) <= 1

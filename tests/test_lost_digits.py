@@ -233,3 +233,19 @@ def test_generated_statistics():
 def test_generated_derivatives(jax, model):
     worst, absent = sweep_statistics.sweep(jax.numpy, 6, models=[model], dtypes=[np.float32])
     assert max(worst.values()) <= 1 and not absent
+
+
+@pytest.mark.parametrize("clusters", [2, 3, 5])
+def test_fewer_clusters_than_parameters(xp, dtype, rng, clusters):
+    (X, y), codes = realistic(rng, (), 30, 4, dtype), np.arange(30) % clusters
+    fit = xp.ols(X, y, cov_type=mf.Cluster(codes))
+    A = np.column_stack([np.ones(30), X]).astype(float)
+    scores = np.linalg.pinv(A) * (y - A @ np.linalg.lstsq(A, y)[0])
+    totals = scores @ np.eye(clusters)[codes]
+    close(
+        fit.stderr,
+        np.sqrt((totals**2).sum(1) * clusters / (clusters - 1) * 29 / 25),
+        precise(dtype),
+    )
+    assert fit.ok and np.isnan(host(fit.test(np.eye(5)).statistic))
+    assert np.isnan(host(fit.f)) == (clusters < 5)

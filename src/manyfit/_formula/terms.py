@@ -202,7 +202,9 @@ def _rowwise(node: ast.expr, code: ast.expr, parts: list[ast.expr], columns: lis
         condition = arguments[name != "np.where" :][:1] if name in syntax.CONDITIONAL else []
         required = [v for part, v in zip(parts, columns, strict=True) if part in condition]
     rows = ~np.any([np.zeros(len(columns[0]), bool), *map(gaps_of, required)], axis=0)
-    everywhere = rows.all()
+    # In these, floats pass their own gaps on.
+    simple = isinstance(getattr(node, "op", None), ast.Add | ast.Sub | ast.Mult | ast.Div)
+    everywhere = rows.all() or (simple and all(v.ndim == 1 and v.dtype == float for v in columns))
     given = columns if everywhere else [tidy(column[rows]) for column in columns]
     given = [as_floats(v) if v.ndim == 1 and v.dtype == "Int64" else v for v in given]
 
@@ -223,5 +225,7 @@ def _rowwise(node: ast.expr, code: ast.expr, parts: list[ast.expr], columns: lis
             elif result.hasnans:
                 # An infinity is not a gap, whatever is done to it.
                 infinite = np.any(list(map(infinities_of, given)), axis=0)
-                result = result.mask(infinite & gaps_of(result), np.inf)
+                result = result.mask(
+                    infinite & gaps_of(result) & (rows if everywhere else True), np.inf
+                )
     return result if everywhere else taken(result, sources_of(rows))

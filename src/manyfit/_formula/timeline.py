@@ -75,36 +75,48 @@ class Timeline:
         return order[np.count_nonzero(units == 0) :]
 
     @functools.cached_property
+    def _sorted_units(self) -> Array:
+        counts = np.bincount(self.units + 1)[1:]
+        return np.arange(len(counts), dtype=np.int32).repeat(counts)
+
+    @functools.cached_property
     def starts(self) -> Array:
         """Along `order`, whether a row is the first of its unit."""
-        return np.diff(self.units[self.order], prepend=-1) != 0
+        return np.diff(self._sorted_units, prepend=np.int32(-1)) != 0
 
-    def steps(self, most: int, by_period: bool = True) -> Array:
-        """Along `order`, the periods or rows since the row before. `most` stands for any more."""
+    @functools.cached_property
+    def _intervals(self) -> Array | None:
+        """Along `order`, the periods since the row before, and 1 at the start of a unit."""
         if self._times[0] is None:
-            return np.where(self.starts, most, 1)
+            return None
         periods = self._times[0][self.order]
-        steps = np.diff(periods, prepend=periods[:1])
-        steps[self.starts] = most
-        if not steps.all():
-            repeated = self.table[self.time][int(self.order[np.argmin(steps != 0)])]
+        # A difference may be too large for a signed integer.
+        intervals = np.diff(periods, prepend=periods[:1]).view(np.uint64)
+        intervals[self.starts] = 1
+        if not intervals.all():
+            repeated = self.table[self.time][int(self.order[intervals.argmin()])]
             raise ValueError(
                 f"column {self.time!r} has the period {repeated} twice in one group: "
                 "pass by= or panel=, or aggregate the rows"
             )
-        # A difference that overflowed is negative.
-        far = self.starts | (steps > most) | (steps < 0) if by_period else self.starts
-        return np.where(far, most, steps if by_period else 1)
+        return intervals
+
+    def steps(self, most: int, by_period: bool = True) -> Array:
+        """Along `order`, the periods or rows since the row before. `most` stands for any more."""
+        if self._intervals is None or not by_period:
+            return np.where(self.starts, most, 1)
+        return np.where(self.starts, most, np.minimum(self._intervals, most).astype(np.intp))
 
     def earlier(self, count: int, by_period: bool) -> Array:
         """For each row, the one of its unit that is `count` periods or rows before it, or -1."""
         order, sources = self.order, np.full(len(self.table), -1)
-        places = self.steps(abs(count) + 1, by_period).cumsum()
-        found = np.arange(-count, len(order) - count).clip(0, max(len(order) - 1, 0))
-        # Only across a gap in the periods does the row have to be searched for.
-        (gaps,) = np.nonzero(places[found] != places - count)
-        found[gaps] = np.searchsorted(places, places[gaps] - count).clip(max=len(order) - 1)
-        rows = order[found]
-        rows[gaps[places[found[gaps]] != places[gaps] - count]] = -1
-        sources[order] = rows
+        if self._intervals is not None and by_period and self._intervals.max(initial=1) > 1:
+            places = self.steps(abs(count) + 1).cumsum()
+            found = np.searchsorted(places, places - count).clip(max=len(order) - 1)
+            sources[order] = np.where(places[found] == places - count, order[found], -1)
+            return sources
+        first, second = slice(max(len(order) - abs(count), 0)), slice(abs(count), None)
+        source, target = (first, second) if count >= 0 else (second, first)
+        same = self._sorted_units[first] == self._sorted_units[second]
+        sources[order[target]] = np.where(same, order[source], -1)
         return sources

@@ -13,7 +13,7 @@ from manyfit._layouts import products
 from manyfit._layouts.products import FEWEST_ROWS, WIDEST_PRODUCT_TABLE, Visitable
 from manyfit._layouts.rows import Rows
 from manyfit._linalg.products import LONGEST_SUM
-from manyfit._tree import Array, DType, Shape, Tree, joint_shape, tree_map
+from manyfit._tree import Array, DType, Shape, Tree, batch_shape, joint_shape, tree_map
 
 # The temporaries of the k x k algebra, in matrices per fit.
 SOLVE_SIZE = 3.0
@@ -24,6 +24,17 @@ PAIR_SIZE = 4
 def row_loads(data: Data, rows: float) -> list[Load]:
     """What `rows` rows of each operand take."""
     return [(op.values.shape[:-2], rows * op.values.shape[-1]) for op in data.operands]
+
+
+def two_levels(backend: Backend, rows: list[Load], algebra: Load) -> tuple[list[Load], list[Load]]:
+    """Loads for blocks of small algebra, and for blocks of rows within those.
+
+    The algebra takes several blocks of rows at once, to make fewer calls. A compiler would copy a
+    block within a block.
+    """
+    if backend.compiles:
+        return [*rows, algebra], []
+    return [*((shape, size / 8) for shape, size in rows), algebra], rows
 
 
 def row_block_length(backend: Backend, model: Model, data: Data, batch: Shape) -> int:
@@ -109,6 +120,17 @@ class Dense(Visitable):
         if paired and length < self.data.n:
             length = products.block_length(self.data.n, max(FEWEST_ROWS, length / 8))
         return products.fold_rows(backend, primitive, part, self.data.n, length)
+
+    def map_fits(self, function: Callable[..., Tree], trees: Any, loads: list[Load]) -> Tree:
+        """`function(fits, *trees)` over blocks of the fits. `loads` may be of a larger batch."""
+        batch = batch_shape((self.data, trees), self.data.ndim)
+        loads = [(tuple(map(min, shape, batch)), size) for shape, size in loads]
+
+        def of_block(data: Data, *trees: Any) -> Tree:
+            fits = Dense(self.backend, self.model, data, self.length, clean=self._clean)
+            return function(fits, *trees)
+
+        return self.backend.map_blocks(of_block, (self.data, *trees), loads, self.model.dtype)
 
     def origins(self) -> Origins:
         middle = self._block((self.data.n - self.length) // 2, self.length)

@@ -13,8 +13,17 @@ from manyfit._linalg import arrays, products
 from manyfit._linalg.precision import precision
 from manyfit._tree import Array, DType, Shape, tree_map
 
-# Products of pairs of float32 are summed exactly over this many rows, and of float64 over this.
-EXACT_ROWS = {24: 128, 53: 2**15}
+
+class Slicing(NamedTuple):
+    """Values are cut into `digits` to `base`, whose products add up exactly over `rows`."""
+
+    digits: int
+    base: float
+    rows: int
+
+
+# By a float's bits. The digits reach beyond those, to leave room for the rounding of the rest.
+SLICINGS = {24: Slicing(4, 2.0**8, 128), 53: Slicing(3, 2.0**20, 2048)}
 
 
 def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
@@ -188,17 +197,17 @@ def _sum_of(terms: list[Array]) -> Doubled:
     return normalised(high, low)
 
 
-def _slices(columns: Doubled, step: float) -> tuple[list[Array], list[Array], Array]:
-    """Three digits to the base `step`; what follows the last two; and the first one's unit."""
-    xp = backend_of(columns.high).xp
-    unit = power_of_two(xp.max(xp.abs(columns.high), axis=-1, keepdims=True)) * (2 / step)
-    (rest, low), digits, rests = scaled(columns, 1 / unit), [], []
-    for place in range(3):
+def _slices(columns: Doubled, slicing: Slicing) -> tuple[list[Array], dict[int, Array], Array]:
+    """The digits; what follows the later ones, in the unit of each; and the first one's unit."""
+    xp, (count, base, _) = backend_of(columns.high).xp, slicing
+    unit = power_of_two(xp.max(xp.abs(columns.high), axis=-1, keepdims=True)) * (2 / base)
+    (rest, low), digits, rests = scaled(columns, 1 / unit), [], {}
+    for place in range(count):
+        rest = rest * base if place else rest
         digits.append(xp.round(rest))
         rest = rest - digits[-1]
         if place:
-            rests.append(rest + low * step**place)
-        rest = rest * step if place < 2 else rest
+            rests[place] = rest + low * base**place
     return digits, rests, unit
 
 
@@ -210,9 +219,9 @@ def cross(a: Number, b: Number) -> Number:
     if not isinstance(a, Doubled):
         return products.cross(a, b)
     xp, n = backend_of(a.high).xp, a.shape[-1]
-    bits = precision(xp, a.dtype).bits
-    if n > EXACT_ROWS[bits]:
-        runs = -(-n // EXACT_ROWS[bits])
+    slicing = SLICINGS[precision(xp, a.dtype).bits]
+    if n > slicing.rows:
+        runs = -(-n // slicing.rows)
 
         def in_runs(part: Array) -> Array:
             part = arrays.pad(part, -n % runs, -1)
@@ -222,23 +231,20 @@ def cross(a: Number, b: Number) -> Number:
         sums = cross(left, left if b is a else tree_map(in_runs, b))
         return total(tree_map(lambda part: xp.moveaxis(part, -3, -1), sums))
 
-    step = 2.0 ** -(-bits // 3)
-    s, s_rests, s_unit = sliced = _slices(a, step)
-    t, t_rests, t_unit = sliced if b is a else _slices(b, step)
+    s, s_rests, s_unit = sliced = _slices(a, slicing)
+    t, t_rests, t_unit = sliced if b is a else _slices(b, slicing)
 
-    def both(s_early: Array, t_late: Array, t_early: Array, s_late: Array) -> Array:
-        product = products.cross(s_early, t_late)
-        return product + (product.mT if b is a else products.cross(s_late, t_early))
+    def both(i: int, s_late: Array, t_late: Array) -> Array:
+        product = products.cross(s[i], t_late)
+        if s_late is s[i]:
+            return product
+        return product + (product.mT if b is a else products.cross(s_late, t[i]))
 
-    rest = (
-        both(s[0], t_rests[1], t[0], s_rests[1])
-        + both(s[1], t_rests[0], t[1], s_rests[0])
-        + products.cross(s_rests[0], t_rests[0])
-    )
-    levels = [
-        products.cross(s[0], t[0]),
-        both(s[0], t[1], t[0], s[1]) / step,
-        (both(s[0], t[2], t[0], s[2]) + products.cross(s[1], t[1])) / step**2,
-        rest / step**2,
-    ]
-    return scaled(_sum_of(levels), s_unit * t_unit.mT)
+    levels, last = [], slicing.digits - 1
+    for level in range(slicing.digits):
+        terms = [both(i, s[level - i], t[level - i]) for i in range(level // 2 + 1)]
+        levels.append(sum(terms[1:], terms[0]) / slicing.base**level)
+    # Only this is rounded.
+    rest = both(0, s_rests[last], t_rests[last]) + both(1, s_rests[last - 1], t_rests[last - 1])
+    rest = rest / slicing.base**last + products.cross(s_rests[1], t_rests[1]) / slicing.base**2
+    return scaled(_sum_of([*levels, rest]), s_unit * t_unit.mT)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from manyfit import _linalg as la
 from manyfit._backends import Backend
 from manyfit._data import Data, Index, Model
-from manyfit._layouts.dense import Dense, row_block_length, row_loads
+from manyfit._layouts.dense import Dense, row_block_length, row_loads, two_levels
 from manyfit._layouts.products import in_pairs
 from manyfit._layouts.rows import Rows
 from manyfit._lstsq.amplification import Amplification, amplification
@@ -89,10 +89,15 @@ def _errors(backend: Backend, model: Model, data: Data, solution: Solution, alph
     batch = solution.response.status.shape
     length = row_block_length(backend, model, data, batch)
 
-    def of_block(data: Data, solution: Solution, alpha: Array) -> Errors:
-        fits = Dense(backend, model, data, length, clean=True)
+    designs = solution.design.aliased.shape[:-1]
+    loads = [*row_loads(data, length), (batch, length), (designs, length * model.k)]
+    outer, inner = two_levels(backend, loads, (designs, model.k**2))
+
+    def of_block(fits: Dense, solution: Solution, alpha: Array) -> Errors:
         growth, response = amplification(backend, solution), solution.response
-        errors, pivotal, gains = fits.reduce(_plain, solution, growth)
+        errors, pivotal, gains = fits.map_fits(
+            lambda some, *rest: some.reduce(_plain, *rest), (solution, growth), inner
+        )
         noise = growth.terms * growth.loss / projection.limit(backend, gains) ** 2
         rows = la.cast(solution.counts.nobs, noise.dtype)
         imprecise = (noise > errors.rss) | (noise * gains > errors.leave_one_out * rows)
@@ -108,6 +113,6 @@ def _errors(backend: Backend, model: Model, data: Data, solution: Solution, alph
 
         return backend.apply_where(failed, redo, whole(errors), fits.fallback_size())
 
-    designs = solution.design.aliased.shape[:-1]
-    loads = [*row_loads(data, length), (batch, length), (designs, length * model.k)]
-    return backend.map_blocks(of_block, (data, solution, alpha), loads, model.dtype)
+    return Dense(backend, model, data, length, clean=True).map_fits(
+        of_block, (solution, alpha), outer
+    )

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from manyfit import _linalg as la
 from manyfit._backends import Backend
 from manyfit._data import Data, Index, Model, Operand
-from manyfit._layouts.dense import Dense, row_block_length, row_loads
+from manyfit._layouts.dense import Dense, row_block_length, row_loads, two_levels
 from manyfit._layouts.groups import Grouping, GroupRows, Groups
 from manyfit._layouts.products import Visitable, in_pairs
 from manyfit._layouts.rows import Rows
@@ -19,6 +19,8 @@ from manyfit._models.sandwich import Covariance, Meat, careful_root, meat_of, pl
 from manyfit._status import FULL_LEVERAGE, INVALID
 from manyfit._tree import Array, tree_map
 
+# Sums a function of rows, arguments for each fit and the clusters, over all rows.
+Visit = Callable[..., Any]
 # All rows of the fits at an index, and their clusters, or None if the rows come in blocks.
 Whole = Callable[[Index], tuple[Rows, Array] | None]
 
@@ -31,7 +33,7 @@ class _Found(NamedTuple):
 
 
 def _plain(
-    covariance: Covariance, fits: Visitable, whole: Whole, solution: Solution, growth: Amplification
+    covariance: Covariance, fits: Visitable, visit: Visit, solution: Solution, growth: Amplification
 ) -> tuple[_Found, Array]:
     """What plain precision finds, and the fits for which that is not enough."""
     backend, (design, response, counts, *_) = fits.backend, solution
@@ -44,12 +46,9 @@ def _plain(
             pivotal = rows.count(projection.leverage_loss(rows, found, growth) > most)
         return meat_of(rows, covariance, found, codes), pivotal
 
-    if (rows := whole(None)) is None:
-        meat, pivotal = fits.reduce(sums, solution, growth)
-    else:
-        meat, pivotal = sums(rows[0], solution, growth, rows[1])
+    meat, pivotal = visit(sums, solution, growth)
     meat = meat._replace(matrix=la.only(response.answered[..., None, None], meat.matrix))
-    (root, inverse), scale = plain_root(backend, meat, design.aliased), meat.scale(backend)
+    (root, rank, inverse), scale = plain_root(backend, meat, design.aliased), meat.scale(backend)
     # Rounding errors are squared in the meat, and come in through each residual.
     squared, parts = scale, la.cast(counts.nobs, scale.dtype)
     if covariance.kind == "cluster":
@@ -58,7 +57,12 @@ def _plain(
         parts = backend.xp.maximum(parts / (covariance.size + 1), 1.0)
     noise, inverse = scale + growth.terms * growth.loss / parts, inverse / fits.model.k
     passes = (squared * inverse <= most / 4) & (noise * inverse <= most**2)
-    failed = ~passes & (response.unexplained > 0)
+    regular = rank == la.count(~design.aliased)
+    if covariance.kind == "cluster" and scale.dtype != backend.float32:
+        # Few clusters make the meat singular. Its rank is known, but more of it counts as noise.
+        scale = backend.xp.where(regular, scale, scale * most**2)
+        regular = regular | (rank == meat.tally - 1)
+    failed = ~(passes & regular) & (response.unexplained > 0)
     failed = failed if pivotal is None else failed | (pivotal > 0)
     count = None if meat.tally is None else la.broadcast(meat.tally, failed.shape)
     return _Found(root, scale, count, la.copy(response.params)), failed & response.answered
@@ -93,7 +97,12 @@ def _careful(
 
 
 def _with_sandwich(
-    covariance: Covariance, fits: Visitable, whole: Whole, solution: Solution, picks: bool = True
+    covariance: Covariance,
+    fits: Visitable,
+    visit: Visit,
+    whole: Whole,
+    solution: Solution,
+    picks: bool = True,
 ) -> tuple[Sandwich, Array, Array]:
     """The sandwich, and the response's `params` and `status`.
 
@@ -101,7 +110,7 @@ def _with_sandwich(
     """
     backend, kind, response = fits.backend, covariance.kind, solution.response
     xp, growth = backend.xp, amplification(backend, solution)
-    found, failed = _plain(covariance, fits, whole, solution, growth)
+    found, failed = _plain(covariance, fits, visit, solution, growth)
 
     def redo(index: Index) -> _Found:
         return _careful(
@@ -174,16 +183,28 @@ def _dense(
     (model, covariance), batch = options, solution.response.status.shape
     length = data.n if covariance.couples_rows else row_block_length(backend, model, data, batch)
 
-    def of_block(data: Data, solution: Solution, codes: Array) -> Any:
-        fits = Dense(backend, model, data, length, clean=True)
+    loads = [*row_loads(data, length), (batch, (length + covariance.size) * model.k)]
+    outer, inner = two_levels(backend, loads, (batch, 2 * model.k**2))
+
+    def of_block(fits: Dense, solution: Solution, codes: Array) -> Any:
+        def visit(function: Visit, *arguments: Any) -> Any:
+            def of_rows(some: Dense, *rest: Any) -> Any:
+                return (
+                    function(some.rows(), *rest)
+                    if length >= data.n
+                    else some.reduce(function, *rest)
+                )
+
+            return fits.map_fits(of_rows, (*arguments, codes), inner)
 
         def whole(index: Index) -> tuple[Rows, Array] | None:
             return (fits.at(index).rows(), at(backend, index, codes)) if length >= data.n else None
 
-        return _with_sandwich(covariance, fits, whole, solution)
+        return _with_sandwich(covariance, fits, visit, whole, solution)
 
-    loads = [*row_loads(data, length), (batch, (length + covariance.size) * model.k)]
-    return backend.map_blocks(of_block, (data, solution, codes), loads, model.dtype)
+    return Dense(backend, model, data, length, clean=True).map_fits(
+        of_block, (solution, codes), outer
+    )
 
 
 def fit_groups(
@@ -216,7 +237,7 @@ def _grouped(
     grouping, covariance = options
     if not covariance.couples_rows:
         fits = Groups(backend, grouping, data, groups, clean=True)
-        return _with_sandwich(covariance, fits, lambda _: None, solution)
+        return _with_sandwich(covariance, fits, fits.reduce, lambda _: None, solution)
     for by_cluster in (True, False) if codes is not None else (False,):
         order = backend.xp.argsort(codes if by_cluster else groups, stable=True)
         data, groups, codes = tree_map(
@@ -230,5 +251,8 @@ def _grouped(
         rows, places = fits.at(index).rows()
         return rows, None if codes is None else codes[places]
 
+    def visit(function: Visit, *arguments: Any) -> Any:
+        return function(whole(None)[0], *arguments, codes)
+
     # Only the host can pick out a number of rows that depends on the data.
-    return _with_sandwich(covariance, fits, whole, solution, picks=backend.on_host)
+    return _with_sandwich(covariance, fits, visit, whole, solution, picks=backend.on_host)

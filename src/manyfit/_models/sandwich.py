@@ -104,12 +104,11 @@ def _rounding(backend: Backend, matrix: Array) -> Array:
     return backend.xp.abs(la.diagonal(matrix)) * (16 * la.precision(backend.xp, matrix.dtype).eps)
 
 
-def plain_root(backend: Backend, meat: Meat, aliased: Array) -> tuple[Array, Array]:
-    """The factor, and the trace of the meat's inverse, which is infinite if that is singular."""
-    xp = backend.xp
+def plain_root(backend: Backend, meat: Meat, aliased: Array) -> tuple[Array, Array, Array]:
+    """The factor, its rank, and the trace of the inverse of the meat's independent columns."""
     basis, live, root = _factorised(backend, meat.matrix, aliased, 0.0)
-    lengths = xp.where(aliased, 0.0, xp.where(live, la.dot(basis.mT, basis.mT), float("inf")))
-    return root, backend.stop_gradient(la.sum(lengths))
+    basis, live = backend.stop_gradient(basis).mT, live & ~aliased
+    return root, la.count(live), la.sum(backend.xp.where(live, la.dot(basis, basis), 0.0))
 
 
 def _deflated(

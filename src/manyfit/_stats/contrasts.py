@@ -58,7 +58,7 @@ def _reduced(backend: Backend, matrix: Array, value: Array, sizes: Array) -> tup
     xp, (q, k) = backend.xp, matrix.shape[-2:]
     batch = joint_shape(matrix.shape[:-2], value.shape[:-1], sizes.shape[:-1])
     value = xp.broadcast_to(value, (*batch, q))
-    if q == 1:
+    if q == 1 or not backend.may_hold(la.count((matrix != 0).mT) > 1):
         return matrix, value
     noise, numbers = la.precision(xp, matrix.dtype).aliasing, la.arange(backend, q)
 
@@ -93,7 +93,7 @@ def wald(fit: Statistics, matrix: Array, value: Array, unused: Array) -> tuple[A
         sizes = la.with_first(sizes, sizes[..., 0] + offset)
     matrix, value = _reduced(backend, matrix, value, sizes)
     departure = (la.matvec(matrix, fit.coefficients) - value) / fit.response.unit[..., None]
-    if design.origin is not None:
+    if design.origin is not None and backend.may_hold(matrix[..., 0] != 0):
         matrix, departure = _reduced(backend, _shifted(fit, matrix), departure, shifted_sizes)
 
     # Equivalent restrictions with orthonormal rows have the covariance of the effects.
