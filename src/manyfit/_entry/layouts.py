@@ -1,5 +1,6 @@
 """Fits on groups and windows of rows."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from manyfit._inputs.labels import check_pairs
 from manyfit._inputs.options import HAC, CovType, code_range, codes_argument, whole_number
 from manyfit._inputs.problem import codes_on, in_time_order, prepare
 from manyfit._inputs.shapes import Place
+from manyfit._kernels import for_size
 from manyfit._layouts.groups import Grouping
 from manyfit._lstsq.fits import Windowing, solve_windows
 from manyfit._lstsq.solution import Solution
@@ -130,6 +132,10 @@ def rolling(
     windowing = Windowing(
         model._replace(min_obs=min(max(min_obs, 1), n + 1)), length, min(first, n)
     )
+    if problem.backend.on_host and not problem.lazy:
+        # Each series sums the design's products, even if it shares the design.
+        elements = math.prod(np.broadcast_shapes(*problem.batches)) * n * model.k
+        problem = problem._replace(backend=for_size(problem.backend, elements))
     options = (windowing, n)
     fit = execute(problem, _rolling, options, Fit, labels_of(problem), time_axis=model.axis)
     return fit if order is None else fit[..., np.argsort(order), *[slice(None)] * (-1 - model.axis)]

@@ -191,7 +191,7 @@ class Dense(Visitable):
         loads, span, algebra = self._loads(), 1.0 if backend.compiles else 16.0, SOLVE_SIZE
         if "on_numba" in backend.kernels:
             # Its kernels copy no rows, so blocks need only be enough for the threads.
-            loads, algebra = row_loads(data, data.n), algebra / 2
+            loads, algebra = row_loads(data, min(data.n, 2 * self.length)), algebra / 2
             span = min(
                 max(footprint(loads) / thread_count() / backend.budget(model.dtype), 0.125), 8
             )
