@@ -22,5 +22,5 @@ if __name__ == "__main__":
     ax.set(xlabel="Speed-up over the fastest other library", ylabel="fits x rows x predictors")
     ax.invert_yaxis()
     ax.margins(0.08, 0.02)
-    ax.legend(frameon=False, loc="lower right")
+    figure.legend(frameon=False, loc="outside upper right", ncols=2)
     figure.savefig(DOCS / "images" / "benchmark.png", dpi=100)
