@@ -56,7 +56,7 @@ def numba(session):
     session.install("-e", f".[test,fast,{ADAPTERS}]", *group("adapters"))
     pytest(session, "numba")
     # Most processors have half as many lanes as the widest.
-    session.env |= {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "-avx512f"}
+    session.env.update({"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "-avx512f"})
     pytest(session, "numba", "tests/test_kernels.py", "-k", "not process")
 
 
