@@ -113,6 +113,8 @@ def test_state_and_levels_come_from_the_finite_rows_that_remain(table, panel):
     panel.loc[0, ["w", "g"]] = 0, "weightless"
     for spec in ("y ~ center(x) + g", "y ~ bs(x, df=4)", "y ~ scale(x):g"):
         same_fit(*(mf.formula(spec, table(rows), weights="w") for rows in (panel, panel[2:])))
+    for spec in ("y ~ center(x) + poly(z, 2)", "y ~ bs(x, df=4)"):
+        assert mf.formula(spec, table(panel.assign(y=np.nan))).status == Status.TOO_FEW_ROWS
     assert mf.formula("y ~ I(x * 0):g", table(panel.assign(x=np.inf))).status == Status.NONFINITE
 
 
@@ -153,7 +155,9 @@ def test_numbers_and_dates_do_not_become_categories(table, form):
     for term in ("odd", "lag(odd)", "center(odd)"):
         with pytest.raises(TypeError, match=r"odd.* holds"):
             mf.formula(f"y ~ {term}", data)
-    close(mf.formula("y ~ C(odd)", data).predict(data), [2, 2, 10, 10, 5, 5])
+    fit = mf.formula("y ~ C(odd)", data)
+    close(fit.predict(data), [2, 2, 10, 10, 5, 5])
+    assert fit.names[1] == f"C(odd)[T.{values[2]}]"
 
 
 def test_ordinary_tables_are_taken():

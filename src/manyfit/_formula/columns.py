@@ -41,6 +41,13 @@ def from_table(series: Any) -> Any:
     return column if zone is None else column.dt.tz_localize("UTC").dt.tz_convert(zone)
 
 
+def holds_days(series: Any) -> bool:
+    """Whether a table's column is of dates without a time."""
+    native = series.to_native()
+    boxed = table_library(native) == "pandas" and pd.api.types.infer_dtype(native) == "date"
+    return boxed or str(series.dtype) == "Date"
+
+
 def tidy(values: Any) -> Any:
     """Whatever a term gave, in the form above."""
     if isinstance(values, dict) or np.ndim(values) == 2:

@@ -184,7 +184,8 @@ def _matrix(
         part = column[rows].reset_index(drop=True)
         if _is_encoded(factors[text]):
             function = syntax.NAMESPACE[syntax.callee(factors[text])[0]]
-            context[text] = terms.call(factors[text], function, tidy(part))
+            part = terms.labelled(factors[text].args[0], tidy(part))
+            context[text] = terms.call(factors[text], function, part)
         elif column.ndim == 2:
             metadata = column.attrs.get("metadata")
             options = {} if metadata is None else {"metadata": metadata}

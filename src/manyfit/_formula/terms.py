@@ -17,6 +17,7 @@ from manyfit._formula.columns import (
     check_meaning,
     from_table,
     gaps_of,
+    holds_days,
     infinities_of,
     pd,
     sources_of,
@@ -41,13 +42,25 @@ class Terms:
 
     def column(self, name: str) -> Any:
         if name not in self._columns:
-            column, key = from_table(self._timeline.table[name]), syntax.MARK + name
+            series, key = self._timeline.table[name], syntax.MARK + name
+            column = from_table(series)
+            if self._training and holds_days(series):
+                self._state.setdefault("days", set()).add(name)
             if self._training and column.dtype == "category":
                 self._state[key] = column.dtype
             elif key in self._state:
                 column = as_categories(name, column, self._state[key])
             self._columns[name] = column
         return self._columns[name]
+
+    def labelled(self, node: ast.expr, categories: Any) -> Any:
+        """pandas gives every date a time of day, which does not belong in a level's name."""
+        if (
+            syntax.column_of(node) not in self._state.get("days", ())
+            or categories.dtype != "category"
+        ):
+            return categories
+        return categories.cat.rename_categories(pd.Timestamp.date)
 
     def value(self, node: ast.expr) -> Any:
         if (column := syntax.column_of(node)) is not None:
@@ -88,6 +101,9 @@ class Terms:
         rows, values = ~gaps_of(column) & ~infinite, as_floats(column).to_numpy()
         if self._training:
             self._state[key], sample = {}, values[rows & self.remaining]
+            if not len(sample) and values.ndim == 1:
+                # No fit has an answer then, but the term still has its columns.
+                sample = np.arange(100.0)
             self.call(node, syntax.NAMESPACE[name], sample, _state=self._state[key])
             if name in syntax.SPLINES:
                 # A spline may refuse a removed row that lies beyond the others.
