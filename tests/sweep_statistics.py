@@ -1,6 +1,6 @@
 """Every statistic and its derivative against `oracle.py`, on data that is hard after the fit.
 
-`python tests/sweep_statistics.py numpy 3000 [seed]` checks that many fits in each precision. With
+`python tests/sweep_statistics.py numpy 600 [seed]` checks that many fits in each precision. With
 `jax.numpy`, float32 runs without x64, and derivatives are checked too.
 """
 
@@ -117,9 +117,12 @@ def ratios(rng, model, data, xp):
     for name, values in found.items():
         rounding = np.max([np.abs(nudge[name]) for nudge in nudges], axis=0)
         size = size_of(name, truth)
-        if name in ("rstudent", "dffits"):
-            # RSS less a row is resolved to eps².
-            size = size * (1 + eps * truth["rstudent"] ** 2)
+        if name in ("rstandard", "cooks", "rstudent", "dffits"):
+            # 1 - h, and RSS less a row, are resolved to eps² times the condition number.
+            A = np.column_stack([np.ones(N), data[0]])
+            condition = np.linalg.cond(A / np.linalg.norm(A, axis=0))
+            rest = truth["odds"] + truth["rstudent"] ** 2 * (name in ("rstudent", "dffits"))
+            size = size * (1 + eps * condition * rest / STDERR_BOUND[dtype])
         loss = max(loss, np.max(rounding / size))
         factor = 4 * PARAMS_BOUND[dtype] if name in LINEAR else 16
         spread = truth.get("spread", 0) * (name in ROBUST)

@@ -249,3 +249,10 @@ def test_fewer_clusters_than_parameters(xp, dtype, rng, clusters):
     )
     assert fit.ok and np.isnan(host(fit.test(np.eye(5)).statistic))
     assert np.isnan(host(fit.f)) == (clusters < 5)
+
+
+def test_an_outlier_in_an_ill_conditioned_fit(xp, dtype, rng):
+    X, y = rng.normal(size=(24, 2)), rng.normal(size=24)
+    X[:, 1], y[5] = X[:, 0] + X[:, 1] / harsh(dtype, 1e3), harsh(dtype, 3e4)
+    X, y = X.astype(dtype), y.astype(dtype)
+    close(xp.diagnose(X, y).rstudent, oracle.influence(X, y)["rstudent"], 0.01)

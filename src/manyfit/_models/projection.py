@@ -41,6 +41,8 @@ class Correction(NamedTuple):
     excess: Array
     #: 1 - h is rounding noise up to this.
     least_rest: Array
+    #: The share of a sum that doubled precision resolves.
+    resolution: Array
 
 
 def limit(backend: Backend, like: Array) -> float:
@@ -135,12 +137,13 @@ def correction(
     )
     basis = xp.where(live[..., None, :], basis, 0.0)
     inverse = la.matmul(basis, basis.mT)
+    resolution = 32 * limits.eps**2 * growth.drift
     least = xp.minimum(limits.aliasing**2 * growth.loss, limits.eps**0.5)
     if penalty is not None:
         # With a penalty, every row can be left out, as far as precision reaches.
-        least = xp.where(penalty > 0, limits.aliasing**2 * growth.drift, least)
+        least = xp.where(penalty > 0, resolution, least)
     step = la.matvec(inverse, la.cast(rounded(cross), dtype))
-    return Correction(step, -la.matmul(error, inverse), least)
+    return Correction(step, -la.matmul(error, inverse), least, resolution)
 
 
 def with_derivative(backend: Backend, exact: Any, plain: Any) -> Any:
@@ -177,7 +180,7 @@ def project_exactly(
         errors = constant.whitened(residuals)
         rss = rows.cross(errors, errors)
         left = plain(-(errors * errors / rest) + rss)
-        noise = rows.spread(fix.least_rest[..., None]) * plain(rss)
+        noise = rows.spread(fix.resolution[..., None]) / 16 * plain(rss)
         found = found._replace(others=xp.where(left > noise, left, 0.0) * ratio * ratio)
 
     def by_plain_formulas() -> Projection:
