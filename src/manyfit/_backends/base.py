@@ -47,6 +47,11 @@ class Backend:
     def __init__(self, xp: Namespace, device: Any = None) -> None:
         self.xp, self.device = xp, device
 
+    @property
+    def reads_in_place(self) -> bool:
+        """Whether its kernels read rows as they are stored, on one thread for each call."""
+        return "on_numba" in self.kernels
+
     def budget(self, dtype: DType) -> float:
         """The number of elements in a block."""
         return self.block_bytes / (4 if dtype == self.float32 else 8)
@@ -288,6 +293,11 @@ class Backend:
     def immediately(self) -> contextlib.AbstractContextManager[Any]:
         """A context in which concrete arrays give concrete results, on their own device."""
         return contextlib.nullcontext()
+
+
+def at(backend: Backend, index: Index, tree: Tree) -> Tree:
+    """The fits at `index`, of each array."""
+    return tree_map(lambda array: backend.gather(array, index), tree)
 
 
 def _ordered(xp: Namespace, bits: Array) -> Array:

@@ -142,7 +142,7 @@ class Terms:
 
     def _remembered(self, key: str, summaries: Any) -> Any:
         """A summary of the training rows, such as their mean, holds for new rows too."""
-        self._state[key] = None if self._timeline.keys else summaries[:1]
+        self._state[key] = None if self._timeline.keys else summaries[:1].copy()
         return self._unsorted(summaries)
 
     def _summary(self, key: str) -> Any:

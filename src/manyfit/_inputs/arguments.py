@@ -69,7 +69,7 @@ def _from_xarray(name: str, value: Any, columns: Sequence[Any] | None) -> Argume
     if not hasattr(value, "get_axis_num"):
         raise TypeError(f"{name} is a Dataset: pick one variable, or call manyfit.xarray.ols")
     indexes, names = getattr(value, "indexes", {}), None
-    if value.ndim > 1 and value.dims[-1] in indexes and name in ("X", "L"):
+    if value.ndim > 1 and value.dims[-1] in indexes and name == "X":
         names = tuple(indexes[value.dims[-1]])
         if columns is not None and names != tuple(columns):
             if absent := [label for label in columns if label not in names]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from manyfit._backends import Backend
+from manyfit._backends.base import at
 from manyfit._backends.blocks import Load, footprint
 from manyfit._backends.threads import thread_count
 from manyfit._data import Data, Index, Model, Origins, Sums, batch_of, design_batch, has_gaps
@@ -91,7 +92,7 @@ class Dense(Visitable):
 
     def _rows(self, model: Model, data: Data, index: Index) -> Rows:
         if index is not None or model.axis != -1:
-            data = tree_map(lambda array: self.backend.gather(array, index), data)
+            data = at(self.backend, index, data)
         return Rows(self.backend, model, data, self._clean)
 
     def rows(self) -> Rows:
@@ -157,7 +158,7 @@ class Dense(Visitable):
                 origins = own if x_origin is None else own._replace(x=x_origin)
             return block.reduce(primitive, origins)
 
-        if not self.data.ndim or "on_numba" in self.backend.kernels:
+        if not self.data.ndim or self.backend.reads_in_place:
             return of_block(self.data, x_origin)
         return self.backend.map_blocks(
             of_block, (self.data, x_origin), self._loads(), self.model.dtype
@@ -189,7 +190,7 @@ class Dense(Visitable):
         # The algebra takes several blocks of rows at once, to make fewer calls. A compiler would
         # copy a block within a block.
         loads, span, algebra = self._loads(), 1.0 if backend.compiles else 16.0, SOLVE_SIZE
-        if "on_numba" in backend.kernels:
+        if backend.reads_in_place:
             # Its kernels copy no rows, so blocks need only be enough for the threads.
             loads, algebra = row_loads(data, min(data.n, 2 * self.length)), algebra / 2
             span = min(

@@ -285,6 +285,6 @@ class Groups(Visitable):
             return of_groups(la.arange(backend, count))
         blocks = min(count * size / backend.budget(dtype), MOST_BLOCKS)
         # A kernel gives each thread groups of its own, where the reference shares out the rows.
-        blocks = max(blocks, thread_count()) if "on_numba" in backend.kernels else blocks
+        blocks = max(blocks, thread_count()) if backend.reads_in_place else blocks
         loads = [((count,), backend.budget(dtype) * blocks / (count + 1))]
         return backend.map_blocks(of_groups, (la.arange(backend, count),), loads, dtype)

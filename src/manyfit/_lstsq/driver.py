@@ -6,12 +6,13 @@ docs/accuracy.md explains it.
 import functools
 
 from manyfit import _linalg as la
+from manyfit._backends.base import at
 from manyfit._data import Index, Origins
 from manyfit._layouts.products import Layout, Visitable, residual_squares
 from manyfit._lstsq.solution import Design, Response, Solution, shifted_params
 from manyfit._lstsq.solve import solve_doubled, solve_plain
 from manyfit._status import CONSTANT_Y, NEEDS_DOUBLED, NEEDS_RESIDUALS, VOID
-from manyfit._tree import Array, tree_map
+from manyfit._tree import Array
 
 
 def least_squares(layout: Layout, penalty: Array | None = None) -> Solution:
@@ -24,17 +25,18 @@ def least_squares(layout: Layout, penalty: Array | None = None) -> Solution:
         return solution
     size = backend.budget(model.dtype) * backend.fallback_share / layout.size
 
-    def at(index: Index, tree: object) -> Array:
-        return tree_map(lambda array: backend.gather(array, index), tree)
-
     def from_residuals(index: Index) -> tuple[Array, Array]:
         assert isinstance(layout, Visitable)
         # Only the first row of the basis is needed.
-        fits = at(index, (design._replace(basis=design.basis[..., :1, :]), response, penalty))
+        fits = at(
+            backend, index, (design._replace(basis=design.basis[..., :1, :]), response, penalty)
+        )
         return _rss_from_residuals(layout.at(index), *fits)
 
     def in_doubled_precision(index: Index) -> tuple[Design, Response]:
-        return solve_doubled(backend, model, layout.doubled_sums(index), at(index, penalty))[:2]
+        return solve_doubled(
+            backend, model, layout.doubled_sums(index), at(backend, index, penalty)
+        )[:2]
 
     if isinstance(layout, Visitable):
         stored = (response.unexplained, response.status)

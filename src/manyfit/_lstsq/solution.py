@@ -118,6 +118,15 @@ def shifted_params(design: Design, response: Response) -> Array:
     return la.with_first(response.params, level)
 
 
+def combinations(solution: Solution, unit: Array) -> Array:
+    """Rows (..., k + 1, k + 1) that give Z, and then the residuals over `unit`, from [A, y]."""
+    xp, (design, response) = backend_of(unit).xp, solution[:2]
+    params = shifted_params(design, response)
+    residual = xp.concat([-params, xp.ones_like(params[..., :1])], axis=-1)
+    residual = la.only(response.answered[..., None], residual / unit[..., None])
+    return la.stack([la.pad(design.live_basis(), 1, -2).mT, residual[..., None, :]])
+
+
 def level_of(solution: Solution) -> Array:
     """The coordinate of y, as it was before the shift, along the intercept's column."""
     design, response = solution[:2]

@@ -13,7 +13,7 @@ from manyfit._layouts.merge import joint_origin
 from manyfit._layouts.rows import Rows
 from manyfit._layouts.windows import Chunks, rows_at, running_sum
 from manyfit._lstsq.derivative import Tangents, row_changes
-from manyfit._lstsq.solution import Solution, shifted_params, unshift
+from manyfit._lstsq.solution import Solution, combinations, unshift
 from manyfit._tree import Array, tree_map
 
 
@@ -98,12 +98,7 @@ def window_tangents(
         half = half + (columns - backend.stop_gradient(columns)) * change.weights
 
     # The combinations of [A, y] that give Z and the residuals, about the runs' origins.
-    params = shifted_params(design, response)
-    residual = xp.concat([-params, xp.ones_like(params[..., :1])], axis=-1)
-    residual = la.only(response.answered[..., None], residual / response.unit[..., None])
-    both = la.stack([la.pad(design.live_basis(), 1, -2).mT, residual[..., None, :]])[
-        ..., None, :, :
-    ]
+    both = combinations(solution, response.unit)[..., None, :, :]
     if model.intercept:
         own = joint_origin(Origins(design.origin, response.origin))[..., None, :]  # type: ignore[index]
         offset = own - along_time(joint_origin(origins)[..., None, :])  # type: ignore[index]

@@ -8,8 +8,9 @@ from typing import Any
 
 from manyfit import _linalg as la
 from manyfit._backends import Backend
+from manyfit._backends.base import at
 from manyfit._data import Index
-from manyfit._models.projection import at, with_derivative
+from manyfit._models.projection import with_derivative
 from manyfit._tree import Array
 
 

@@ -8,15 +8,23 @@ from typing import Any, NamedTuple
 
 from manyfit import _linalg as la
 from manyfit._backends import Backend
-from manyfit._data import Index, Number, Origins, Sums
+from manyfit._data import Number, Origins, Sums
+from manyfit._layouts.merge import joint_origin
 from manyfit._layouts.products import Visitable, in_pairs
 from manyfit._layouts.rows import Rows
 from manyfit._linalg import doubled
 from manyfit._linalg.cholesky import inverse_factor
 from manyfit._linalg.doubled import rounded
 from manyfit._lstsq.amplification import Amplification
-from manyfit._lstsq.solution import Response, Solution, scaled_residuals, shifted_params, unshift
-from manyfit._tree import Array, Tree, tree_map
+from manyfit._lstsq.solution import (
+    Response,
+    Solution,
+    combinations,
+    scaled_residuals,
+    shifted_params,
+    unshift,
+)
+from manyfit._tree import Array, tree_map
 
 
 class Projection(NamedTuple):
@@ -48,10 +56,6 @@ class Correction(NamedTuple):
 def limit(backend: Backend, like: Array) -> float:
     """The most that rounding errors may be amplified in plain precision."""
     return 4 * la.precision(backend.xp, like.dtype).rss_loss
-
-
-def at(backend: Backend, index: Index, tree: Tree) -> Tree:
-    return tree_map(lambda array: backend.gather(array, index), tree)
 
 
 def project(rows: Rows, solution: Solution, leverage: bool, others: bool = False) -> Projection:
@@ -90,21 +94,13 @@ def _unit(response: Response) -> Array:
     return doubled.power_of_two(response.unit)
 
 
-def _matrix(solution: Solution) -> Array:
-    """The combinations (..., k + 1, k + 1) of [A, y] that give Z, and the residuals in `_unit`."""
-    design, response = solution[:2]
-    residual = la.join([-shifted_params(design, response), response.unit[..., None] * 0 + 1])
-    residual = residual / _unit(response)[..., None]
-    return la.stack([la.pad(design.live_basis(), 1, -2).mT, residual[..., None, :]]).mT
-
-
 def _exact_columns(rows: Rows, solution: Solution) -> Number:
     assert rows.y_parts is not None
-    backend, (design, response), matrix = rows.backend, solution[:2], _matrix(solution)
+    backend, (design, response) = rows.backend, solution[:2]
+    matrix = combinations(solution, _unit(response)).mT
     columns = doubled.of_pair(rows.exactly([*rows.x_parts, rows.y_parts], solution.intercept, None))
     if design.origin is not None:
-        origin = la.join([design.origin, response.origin[..., None]])  # type: ignore[index]
-        columns = columns - rows.spread(la.pad(origin, 1, -1, before=True))
+        columns = columns - rows.spread(joint_origin(Origins(design.origin, response.origin)))
     # A product of pairs is accurate relative to its largest terms, so those are balanced.
     scale = doubled.power_of_two(la.largest(backend.xp.abs(matrix)))
     columns = doubled.scaled(tree_map(rows.masked, columns), rows.spread(scale))
@@ -126,7 +122,7 @@ def correction(
     gram, cross = sums.xx, sums.xy
     if penalty is not None and fits.model.k > first:
         # A penalty acts as one more row for each slope.
-        slopes = doubled.widened(_matrix(solution)[..., first:-1, :].mT)
+        slopes = doubled.widened(combinations(solution, _unit(solution.response))[..., first:-1])
         slopes = slopes * xp.sqrt(xp.abs(penalty))[..., None, None]
         more = doubled.cross(slopes, slopes)
         gram, cross = gram + more[..., :-1, :-1], cross + more[..., :-1, -1]

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from manyfit import _linalg as la
 from manyfit._backends import Backend
+from manyfit._backends.base import at
 from manyfit._data import Data, Index, Model
 from manyfit._layouts.dense import Dense, row_block_length, row_loads, two_levels
 from manyfit._layouts.products import in_pairs
@@ -12,7 +13,7 @@ from manyfit._lstsq.amplification import Amplification, amplification
 from manyfit._lstsq.fits import solve
 from manyfit._lstsq.solution import Design, Solution, shifted_params
 from manyfit._models import projection
-from manyfit._models.projection import Correction, Projection, at, project, project_exactly
+from manyfit._models.projection import Correction, Projection, project, project_exactly
 from manyfit._status import PUBLIC, RANK_DEFICIENT
 from manyfit._tree import Array, tree_map
 

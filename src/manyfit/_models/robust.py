@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from manyfit import _linalg as la
 from manyfit._backends import Backend
+from manyfit._backends.base import at
 from manyfit._data import Data, Index, Model, Operand
 from manyfit._layouts.dense import Dense, row_block_length, row_loads, two_levels
 from manyfit._layouts.groups import Grouping, GroupRows, Groups
@@ -14,7 +15,7 @@ from manyfit._lstsq.amplification import Amplification, amplification
 from manyfit._lstsq.fits import solve, solve_groups
 from manyfit._lstsq.solution import Sandwich, Solution
 from manyfit._models import projection
-from manyfit._models.projection import Correction, at, limit, project, project_exactly
+from manyfit._models.projection import Correction, limit, project, project_exactly
 from manyfit._models.sandwich import Covariance, Meat, careful_root, meat_of, plain_root
 from manyfit._status import FULL_LEVERAGE, INVALID
 from manyfit._tree import Array, tree_map

@@ -4,6 +4,7 @@ import math
 
 from manyfit import _linalg as la
 from manyfit._backends import Backend
+from manyfit._backends.base import at
 from manyfit._data import Data, Index, Model, Operand
 from manyfit._layouts.dense import row_loads
 from manyfit._layouts.products import heaviest_row
@@ -12,7 +13,6 @@ from manyfit._lstsq.check import least_penalty
 from manyfit._lstsq.fits import solve
 from manyfit._lstsq.solution import Design, unshift
 from manyfit._models.graded import graded
-from manyfit._models.projection import at
 from manyfit._models.ridge import Errors, RidgeSolution
 from manyfit._models.unpenalised import solve_unpenalised
 from manyfit._status import CONSTANT_Y, INVALID, NONFINITE, RANK_DEFICIENT, TOO_FEW_ROWS, VOID

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from manyfit import _linalg as la
 from manyfit._backends import Backend
+from manyfit._backends.base import at
 from manyfit._data import Data, Index, Model, Operand
 from manyfit._layouts.dense import Dense, row_block_length, row_loads
 from manyfit._layouts.rows import Rows
@@ -11,7 +12,7 @@ from manyfit._lstsq.amplification import Amplification, amplification
 from manyfit._lstsq.fits import solve
 from manyfit._lstsq.solution import Solution, shifted_params
 from manyfit._models import projection
-from manyfit._models.projection import Projection, at, project, project_exactly
+from manyfit._models.projection import Projection, project, project_exactly
 from manyfit._models.robust import fit_dense, with_cluster_weights
 from manyfit._models.sandwich import Covariance
 from manyfit._stats.hypothesis import Test
