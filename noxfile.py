@@ -64,7 +64,7 @@ def numba(session):
 def strict(session):
     """The GPU's plan: on array-api-strict, which refuses host copies, and as CuPy extends it."""
     session.install("-e", ".[test]", "array-api-strict")
-    pytest(session, "strict,cupy-parent")
+    pytest(session, "strict,cuda-source")
 
 
 @nox.session

@@ -33,7 +33,7 @@ def main():
     )
     found = probe.communicate()[0].split()
     names = {"cupy": "cupy", "jax": "jax-gpu,jax32-gpu"}
-    backends = ",".join(names[library] for library in found) or "strict,cupy-parent,jax32-jit"
+    backends = ",".join(names[library] for library in found) or "strict,cuda-source,jax32-jit"
     print(f"GPU libraries: {', '.join(found) or 'none, so this is a rehearsal'}", flush=True)
 
     failures = 0

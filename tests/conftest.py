@@ -11,15 +11,15 @@ import os
 
 import numpy as np
 import pytest
+from gpu_threads import OnThreads
 
 import manyfit as mf
-from manyfit._backends import Backend
 
 BACKENDS = (
     "numpy",
     "numba",
     "strict",
-    "cupy-parent",
+    "cuda-source",
     "jax",
     "jax-jit",
     "jax32",
@@ -132,11 +132,9 @@ def kernels(request, monkeypatch):
 @pytest.fixture
 def xp(request, monkeypatch):
     name = request.param
-    if name == "cupy-parent":
-        # CuPy's class adds only its device to this one, and array-api-compat wraps both alike.
-        namespace = importlib.import_module("array_api_compat.numpy")
-        monkeypatch.setattr("manyfit._backends.NUMPY", Backend(namespace))
-    if name in ("numpy", "numba", "cupy-parent"):
+    if name == "cuda-source":
+        monkeypatch.setattr("manyfit._backends.NUMPY", OnThreads())
+    if name in ("numpy", "numba", "cuda-source"):
 
         def read_only(values):
             view = np.asarray(values).view()

@@ -1,17 +1,21 @@
 """Ways to run array code. Only this package and `_kernels` know one library from another."""
 
 import functools
+import math
 from typing import Any
 
 import array_api_compat as compat
 import numpy as np
 
+from manyfit._backends import unrolled
 from manyfit._backends.base import Backend
 from manyfit._backends.on_numpy import NumpyBackend
 
-__all__ = ["NUMPY", "Backend", "backend_of", "is_foreign"]
+__all__ = ["NUMPY", "UNROLLED", "Backend", "backend_of", "is_foreign"]
 
 NUMPY = NumpyBackend()
+UNROLLED = Backend(unrolled)
+UNROLLED.block_bytes = math.inf
 _HOST_TYPES = (np.ndarray, np.generic, type(None))
 
 
@@ -28,6 +32,8 @@ def backend_of(first: Any = None, *others: Any) -> Backend:
     """The back end of the arrays among the values. NumPy arrays and lists join any other."""
     if not others and isinstance(first, _HOST_TYPES):
         return NUMPY
+    if type(first) is unrolled.Unrolled:
+        return UNROLLED
     arrays = [v for v in (first, *others) if not isinstance(v, _HOST_TYPES) and is_foreign(v)]
     if not arrays:
         return NUMPY

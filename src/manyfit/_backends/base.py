@@ -32,6 +32,10 @@ class Backend:
     on_host = False
     #: Whether functions are traced and compiled, which fuses their elementwise work.
     compiles = False
+    #: Whether array code for one fit, or for one row, is unrolled into kernels.
+    unrolls = False
+    #: Whether other devices work on other fits, and may each keep a copy of a shared design.
+    is_shard = False
     #: False while a derivative is traced, which cannot go through loops over blocks.
     blocked = True
     #: The size of one block's main working arrays. Temporaries come to a few times this.

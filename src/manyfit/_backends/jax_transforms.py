@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
-from jax.sharding import NamedSharding, PartitionSpec
 
-from manyfit._tree import Array, leaves, tree_map
+from manyfit._backends import jax_shards as shards
+from manyfit._tree import Array, batch_shape, leaves, tree_map
 
 Function = Callable[..., Any]
 
@@ -20,40 +20,37 @@ def varying_axes(array: Array) -> frozenset[Any]:
     return jax.typeof(array).manual_axis_type.varying
 
 
-def _trace(backend: Any, function: Function, options: Any, ndim: int | None, *trees: Any) -> Any:
-    """Trace a function with the plan that its arguments allow."""
+def _trace(
+    backend: Any,
+    function: Function,
+    options: Any,
+    ndim: int | None,
+    *trees: Any,
+    split: bool = False,
+) -> Any:
+    """Trace a function with the plan that its arguments allow. With `split`, device by device."""
     arrays = list(leaves(trees))
     symbolic = any(not isinstance(size, int) for array in arrays for size in array.shape)
+    varying = frozenset().union(*map(varying_axes, arrays))
+    known, spec = shards.known_spec(arrays, ndim or 0), None
+    if split and ndim and not (symbolic or varying) and (mesh := shards.mesh_of(arrays)):
+        # Otherwise fits can only be spread by their rows, whose sums the compiler adds up itself.
+        spec = shards.full_spec(mesh, batch_shape(trees, ndim), known)
     backend = dataclasses.replace(
         backend,
-        distributed=backend.distributed or symbolic,
-        varying=frozenset().union(*map(varying_axes, arrays)),
+        distributed=(backend.distributed and spec is None) or symbolic,
+        is_shard=backend.is_shard or spec is not None,
+        varying=varying,
     )
 
-    def call(*trees: Any) -> Any:
+    def whole(*trees: Any) -> Any:
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
             return function(backend, options, *trees)
 
-    explicit = [array for array in arrays if any(jax.typeof(array).sharding.spec)]
-    if explicit and ndim is not None:
-        return _with_automatic_axes(call, explicit, ndim, trees)
+    call = whole if spec is None else functools.partial(shards.by_device, whole, mesh, spec)
+    if ndim is not None and shards.is_explicit(arrays):
+        return shards.with_automatic_axes(call, known, trees)
     return call(*trees)
-
-
-def _with_automatic_axes(call: Function, explicit: list[Array], ndim: int, trees: Any) -> Any:
-    """Let the compiler place a function's intermediates, and shard its results as the batch is."""
-    shardings = [jax.typeof(array).sharding for array in explicit]
-    mesh = shardings[0].mesh
-    batch = [next((s.spec[axis] for s in shardings if s.spec[axis]), None) for axis in range(ndim)]
-
-    def place(like: Any) -> NamedSharding:
-        axes = (None if size == 1 else name for name, size in zip(batch, like.shape, strict=False))
-        return NamedSharding(mesh, PartitionSpec(*axes))
-
-    with jax.sharding.use_abstract_mesh(mesh):
-        replicated = NamedSharding(mesh, PartitionSpec())
-        shapes = jax.eval_shape(jax.sharding.auto_axes(call, out_sharding=replicated), *trees)
-        return jax.sharding.auto_axes(call, out_sharding=tree_map(place, shapes))(*trees)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -63,7 +60,7 @@ def compiled(backend: Any, function: Function, options: Any, ndim: int | None) -
 
 def _foldable(backend: Any, function: Function, options: Any, ndim: int) -> Function:
     """The function, for which `vmap` adds a batch axis instead of running every branch."""
-    folded = custom_vmap(functools.partial(_trace, backend, function, options, ndim))
+    folded = custom_vmap(functools.partial(_trace, backend, function, options, ndim, split=True))
 
     @folded.def_vmap
     def rule(size: int, mapped: Any, *trees: Any) -> Any:
@@ -74,6 +71,25 @@ def _foldable(backend: Any, function: Function, options: Any, ndim: int) -> Func
         return tree_map(lambda array, has: array if has else array[0], result, has_axis), has_axis
 
     return folded
+
+
+def _mappable(function: Function) -> Function:
+    """The function, whose loops and scatters `vmap` could not type over a mesh's explicit axis."""
+    mappable = custom_vmap(function)
+
+    @mappable.def_vmap
+    def rule(size: int, mapped: Any, *trees: Any) -> Any:
+        call = jax.vmap(function, tree_map(lambda has: 0 if has else None, tuple(mapped)))
+        own = [
+            array for array, has in zip(leaves(trees), leaves(tuple(mapped)), strict=True) if has
+        ]
+        if shards.is_explicit(own):
+            result = shards.with_automatic_axes(call, shards.known_spec(own, 1), trees)
+        else:
+            result = call(*trees)
+        return result, tree_map(lambda _: True, result)
+
+    return mappable
 
 
 def _zero_tangent(array: Array) -> Array:
@@ -90,7 +106,7 @@ def transformable(
     @jax.custom_jvp
     def transformed(*trees: Any) -> Any:
         if ndim is None:
-            return _trace(backend, function, options, 0, *trees)
+            return _mappable(functools.partial(_trace, backend, function, options, 0))(*trees)
         return _foldable(backend, function, options, ndim)(*trees)
 
     @functools.partial(transformed.defjvp, symbolic_zeros=True)

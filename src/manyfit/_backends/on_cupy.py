@@ -1,4 +1,4 @@
-"""CuPy: the eager plan, on the device that holds the data."""
+"""CuPy: generated kernels, and otherwise the eager plan, on the device that holds the data."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,10 +7,13 @@ import array_api_compat.cupy
 import cupy
 
 from manyfit._backends.base import Backend
+from manyfit._backends.cupy_jit import launcher
 from manyfit._tree import Array, Tree
 
 
 class CupyBackend(Backend):
+    kernels, unrolls = ("on_cuda",), True
+
     def __init__(self, device: Any) -> None:
         super().__init__(array_api_compat.cupy, device)
 
@@ -19,6 +22,10 @@ class CupyBackend(Backend):
     ) -> Tree:
         with self.device:
             return super().run(function, options, ndim, *trees)
+
+    def launch(self, source: str, helpers: Any, threads: int, *arguments: Any) -> None:
+        """Run the function `kernel` of some Python source, which may call the `helpers`."""
+        launcher(source, helpers)(threads, *arguments)
 
     def to_host(self, values: Array) -> Any:
         return cupy.asnumpy(values)

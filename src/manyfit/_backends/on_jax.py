@@ -15,6 +15,7 @@ from manyfit._backends import jax_transforms, pytrees
 from manyfit._backends.base import Backend, Reduction, neutral_of, unravel
 from manyfit._backends.blocks import assembled_shape, shared_key
 from manyfit._backends.jax_segments import sum_in_lanes
+from manyfit._backends.jax_shards import mesh_of
 from manyfit._backends.jax_stored import Stored, cut
 from manyfit._data import Index
 from manyfit._tree import Array, DType, Shape, Tree, tree_map
@@ -31,6 +32,7 @@ class JaxBackend(Backend):
     on_cpu: bool
     #: The batch may lie on several devices, where a block or a gather would move it.
     distributed: bool = False
+    is_shard: bool = False
     #: Loops over blocks have quadratic cost in reverse mode, so derivatives run without.
     blocked: bool = True
     #: The `shard_map` axes that the data varies over.
@@ -45,10 +47,7 @@ class JaxBackend(Backend):
     def for_arrays(cls, arrays: Sequence[Array]) -> "JaxBackend":
         pytrees.register()
         if any(isinstance(array, jax.core.Tracer) for array in arrays):
-            # Automatic sharding is decided after tracing, so any spare device may take part.
-            mesh = jax.sharding.get_abstract_mesh()
-            local = jax.device_count() == 1 or mesh.are_all_axes_manual
-            return cls(jax.default_backend() == "cpu", not local)
+            return cls(jax.default_backend() == "cpu", mesh_of(arrays) is not None)
         devices = set().union(*(array.sharding.device_set for array in arrays))
         return cls(next(iter(devices)).platform == "cpu", len(devices) > 1)
 
@@ -100,6 +99,16 @@ class JaxBackend(Backend):
 
         return tree_map(cast, state) if self.varying else state
 
+    def _cut(self, array: Array, starts: list[Array], sizes: Shape) -> Array:
+        if self.on_cpu or isinstance(array, Stored) or array.shape[1:] != sizes[1:]:
+            return cut(array, starts, sizes)
+        # With its axes apart, XLA would transpose all of the array to suit the loop's body.
+        return cut(
+            array.reshape(len(array), -1),
+            [starts[0], 0 * starts[0]],
+            (sizes[0], math.prod(sizes[1:])),
+        ).reshape(sizes)
+
     def _map_blocks(
         self, function: Callable[..., Tree], trees: Any, batch: Shape, block: Shape
     ) -> Tree:
@@ -115,7 +124,7 @@ class JaxBackend(Backend):
 
         def read(step: Array, array: Array) -> Array:
             sizes = (*map(min, array.shape, block), *array.shape[len(block) :])
-            return cut(array, starts(step, array), sizes)
+            return self._cut(array, starts(step, array), sizes)
 
         @jax.jit  # traced once, for its shapes and for the loop
         def part(step: Array) -> Tree:

@@ -46,6 +46,20 @@ def primitive(reference: Function) -> Function:
     return cast(Function, call)
 
 
+def per_fit(function: Function) -> Function:
+    """`function(backend, ...)`, which treats each fit on its own and so can be one GPU kernel.
+
+    One of its arrays has batch axes only. Its other arguments are hashable.
+    """
+
+    @functools.wraps(function)
+    def call(backend: Backend, *trees: Any) -> Any:
+        result = fused("over_fits", backend, function, 0, trees) if backend.unrolls else None
+        return function(backend, *trees) if result is None else result
+
+    return cast(Function, call)
+
+
 @functools.cache
 def _with_numba() -> Backend:
     try:

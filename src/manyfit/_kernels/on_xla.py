@@ -10,13 +10,14 @@ import numpy as np
 from jax import lax
 
 from manyfit import _linalg as la
-from manyfit._data import Data, Model, Shifted
+from manyfit._data import Data, Model, Shifted, has_gaps
 from manyfit._linalg.cholesky import Factor, solve_with
 from manyfit._linalg.products import LONGEST_SUM
 from manyfit._tree import Array, joint_shape, leaves, tree_map
 
 __all__ = [
-    "apply", "cross", "fuses_columns", "gram", "minimum_from_end", "running_sum", "segment_columns",
+    "apply", "cross", "fuses_columns", "gram", "minimum_from_end", "origins_first", "running_sum",
+    "segment_columns",
     "solve_normal", "sorting_order", "unsort",
 ]  # fmt: skip
 
@@ -24,15 +25,26 @@ __all__ = [
 FEW_COLUMNS = 9
 # A fused reduction adds its terms one by one, so it runs over this many rows at most.
 FUSED_ROWS = 256
+# On a GPU, XLA stores the columns of a fused reduction, but not those of one sum over stacked
+# terms. That loads its columns from the cache for each term, so it is for this many at most.
+MOST_STACKED = 21
 # From this many columns, a LAPACK call per matrix beats loops across the batch.
 FEWEST_FOR_LAPACK = 21
+# On a GPU, each step of such a loop would move all matrices. Up to this many steps fuse instead.
+MOST_UNROLLED = 6
 # Below this many columns, cutting them into strips costs what it saves.
 FEWEST_FOR_STRIPS = 192
 
 
 def fuses_columns(backend: Any, model: Model, data: Data) -> bool:
     """Whether `gram` makes no copy of the columns."""
-    return data.p < FEW_COLUMNS and not any(op.is_exact(jnp, model.dtype) for op in data.operands)
+    narrow = backend.on_cpu and data.p < FEW_COLUMNS
+    return narrow and not any(op.is_exact(jnp, model.dtype) for op in data.operands)
+
+
+def origins_first(backend: Any, model: Model, data: Data) -> bool:
+    """Whether to pick all origins before a loop over blocks, where each use would pick anew."""
+    return not (backend.on_cpu or has_gaps(model, data) or data.weights or model.axis != -1)
 
 
 def _minus(values: Array, shift: Array | None) -> Array:
@@ -60,9 +72,11 @@ def gram(
     if ones and leaves(scaling):
         parts, ones = [jnp.ones_like(parts[0]), *parts], False
     columns = jnp.broadcast_arrays(*(_scaled(part, *scaling)[..., 0, :] for part in parts))
-    sums = _fused_sums(
-        [*columns] * ones + [a * b for i, a in enumerate(columns) for b in columns[i:]]
-    )
+    terms = [*columns] * ones + [a * b for i, a in enumerate(columns) for b in columns[i:]]
+    if not backend.on_cpu and len(terms) <= MOST_STACKED:
+        sums: Any = jnp.unstack(la.sum(jnp.stack(terms, axis=-2)), axis=-1)
+    else:
+        sums = _fused_sums(terms)
     sums = [jnp.full_like(sums[0], columns[0].shape[-1])] * ones + list(sums)
     size = len(columns) + ones
     places = np.zeros((size, size), int)
@@ -90,7 +104,7 @@ def _fused_sums(terms: list[Array]) -> Sequence[Array]:
 
 
 def _wide_gram(backend: Any, blocks: Sequence[Shifted], ones: bool, scaling: Any) -> Array | None:
-    """X keeps its layout, and meets the ones and y in a thin product of their own."""
+    """On a CPU, X meets the ones and y in a thin product of their own. It keeps its layout."""
     batches = [array.shape[:-2] for array in (*(v for v, _ in blocks), *leaves(scaling))]
     if len(blocks) != 2 or not batches[0] == batches[1] == joint_shape(*batches):
         return None
@@ -101,6 +115,9 @@ def _wide_gram(backend: Any, blocks: Sequence[Shifted], ones: bool, scaling: Any
     longest = max(2 * FUSED_ROWS, width) if values.dtype == np.float32 else LONGEST_SUM
     if isinstance(n, int) and n > longest:
         return _tall_gram(backend, blocks, ones, scaling, -(-n // longest))
+    if not backend.on_cpu:
+        columns = segment_columns(backend, blocks, ones, *scaling)
+        return la.cross(columns, columns)
     rows = values.mT if shift is None else values.mT - shift[..., None, :]
     wide = backend.barrier(_scaled(rows, *tree_map(jnp.matrix_transpose, scaling))).mT
     thin = _scaled(la.stack([_minus(*y)], ones), *scaling)
@@ -164,7 +181,9 @@ def apply(backend: Any, matrix: Array, columns: Array) -> Array | None:
 
 def solve_normal(backend: Any, xx: Array, xy: Array, yy: Array, floor: None) -> Factor | None:
     small = xx.shape[-1] < FEWEST_FOR_LAPACK
-    if floor is not None or small or not backend.on_cpu or backend.block_bytes == math.inf:
+    if floor is None and not backend.on_cpu and xx.shape[-1] <= MOST_UNROLLED:
+        return solve_with(_by_entries(xx), xx, xy, yy)
+    if floor is not None or (small and backend.on_cpu) or backend.block_bytes == math.inf:
         return None
     lower = lax.linalg.cholesky(xx, symmetrize_input=False)
     eye = jnp.broadcast_to(jnp.eye(xx.shape[-1], dtype=xx.dtype), xx.shape)
@@ -172,10 +191,25 @@ def solve_normal(backend: Any, xx: Array, xy: Array, yy: Array, floor: None) -> 
     return solve_with(basis, xx, xy, yy)
 
 
+def _by_entries(xx: Array) -> Array:
+    """The reference's elimination, with an array for each entry."""
+    k = xx.shape[-1]
+    work, scales = [[xx[..., max(i, j), min(i, j)] for i in range(k)] for j in range(k)], []
+    for j, column in enumerate(work):
+        pivot, column[j] = column[j], jnp.ones_like(column[j])
+        scales.append(jnp.sqrt(pivot))
+        for later in range(j + 1, k):
+            work[later][j], ratio = 0, column[later] / pivot
+            work[later] = [a - b * ratio for a, b in zip(work[later], column, strict=True)]
+    zero = jnp.zeros_like(scales[0])
+    entries = [work[j][i] / scales[j] if i <= j else zero for i in range(k) for j in range(k)]
+    return jnp.moveaxis(jnp.stack(entries).reshape(k, k, *zero.shape), (0, 1), (-2, -1))
+
+
 def segment_columns(backend: Any, blocks: Sequence[Shifted], ones: bool, *scaling: Array) -> Array:
-    """XLA scatters whole rows at the cost of single values."""
+    """Stored row by row, as XLA scatters whole rows at the cost of single values."""
     rows = jnp.concat([_minus(*block).mT for block in blocks], axis=-1)
-    rows = jnp.pad(rows, ((0, 0), (int(ones), 0)), constant_values=1)
+    rows = jnp.concat([jnp.ones_like(rows, shape=(*rows.shape[:-1], int(ones))), rows], axis=-1)
     return backend.barrier(_scaled(rows, *tree_map(jnp.matrix_transpose, scaling))).mT
 
 

@@ -20,6 +20,8 @@ from manyfit._tree import Array, DType, Shape, Tree, batch_shape, joint_shape, t
 SOLVE_SIZE = 3.0
 # Those of arithmetic on pairs, in copies of the rows.
 PAIR_SIZE = 4
+# A GPU looks at this many rows for a retained one to shift by.
+PROBES = 12
 
 
 def row_loads(data: Data, rows: float) -> list[Load]:
@@ -27,12 +29,16 @@ def row_loads(data: Data, rows: float) -> list[Load]:
     return [(op.values.shape[:-2], rows * op.values.shape[-1]) for op in data.operands]
 
 
-def two_levels(backend: Backend, rows: list[Load], algebra: Load) -> tuple[list[Load], list[Load]]:
+def two_levels(
+    backend: Backend, rows: list[Load], algebra: Load, streamed: bool
+) -> tuple[list[Load], list[Load]]:
     """Loads for blocks of small algebra, and for blocks of rows within those.
 
     The algebra takes several blocks of rows at once, to make fewer calls. A compiler would copy a
-    block within a block.
+    block within a block. Rows that are `streamed` through a kernel take no memory.
     """
+    if streamed:
+        return [(algebra[0], algebra[1] / 4)], []
     if backend.compiles:
         return [*rows, algebra], []
     return [*((shape, size / 8) for shape, size in rows), algebra], rows
@@ -102,6 +108,11 @@ class Dense(Visitable):
     def reduce(self, primitive: Callable[..., Tree], *arguments: Any, dtype: DType = None) -> Tree:
         backend, model = self.backend, self.model
         model = model if dtype is None else model._replace(dtype=dtype)
+        if products.streams(backend, model, primitive):
+            rows = (products.on_rows, products.reduction_of(primitive), self.data, self._index)
+            result = fused("over_rows", backend, *rows, (primitive, model, self._clean, *arguments))
+            if result is not None:
+                return result
 
         def part(start: Any, size: int) -> Tree:
             data = self._block(start, size)
@@ -134,6 +145,14 @@ class Dense(Visitable):
         return self.backend.map_blocks(of_block, (self.data, *trees), loads, self.model.dtype)
 
     def origins(self) -> Origins:
+        if products.streams(self.backend, self.model):
+            # A few rows will do. An odd step keeps them from falling into one season.
+            n, chosen = self.data.n, has_gaps(self.model, self.data) or self.data.weights
+            rows = slice(None, None, -(-n // PROBES) | 1) if chosen else slice(n // 2, n // 2 + 1)
+            few = tree_map(lambda array: array[..., rows, :], self.data)
+            trees = (few, products.heaviest_row, self.model, False)
+            found = fused("over_fits", self.backend, products.on_rows, 2, trees)
+            return products.on_rows(self.backend, *trees) if found is None else found
         middle = self._block((self.data.n - self.length) // 2, self.length)
         return products.heaviest_row(self._rows(self.model, middle, self._index))
 
@@ -141,6 +160,8 @@ class Dense(Visitable):
         """The working arrays of summing the products."""
         model, data, length = self.model, self.data, self.length
         x_batch, designs = batch_of(data.x), design_batch(model, data)
+        if products.streams(self.backend, model):
+            return []
         if designs != data.batch:
             return [*row_loads(data, length), (designs, length * model.k), (data.batch, model.k)]
         if x_batch != designs and model.k <= WIDEST_PRODUCT_TABLE:
@@ -150,34 +171,36 @@ class Dense(Visitable):
             return [] if plain else [(designs, length * (2 + model.k / 4))]
         return [(designs, length * model.k)]
 
-    def _in_blocks(self, primitive: Callable[..., Sums], x_origin: Array | None) -> Sums:
-        def of_block(data: Data, x_origin: Array | None) -> Sums:
-            block, origins = self.with_data(data), Origins(x_origin)
-            if self.length < data.n:
+    def _in_blocks(self, primitive: Callable[..., Sums], given: Origins) -> Sums:
+        def of_block(data: Data, origins: Origins) -> Sums:
+            block = self.with_data(data)
+            apart = self.length < data.n or products.streams(self.backend, self.model)
+            if apart and origins.y is None:
                 own = block.origins()
-                origins = own if x_origin is None else own._replace(x=x_origin)
+                origins = own if origins.x is None else own._replace(x=origins.x)
             return block.reduce(primitive, origins)
 
         if not self.data.ndim or self.backend.reads_in_place:
-            return of_block(self.data, x_origin)
+            return of_block(self.data, given)
         return self.backend.map_blocks(
-            of_block, (self.data, x_origin), self._loads(), self.model.dtype
+            of_block, (self.data, given), self._loads(), self.model.dtype
         )
 
-    def sums(self, x_origin: Array | None = None) -> Sums:
+    def sums(self, given: Origins = Origins()) -> Sums:
         """The cross-products in plain precision. What fits share is summed once."""
         data = self.data
         if data.ndim and design_batch(self.model, data) != data.batch:
             design = self.with_data(data._replace(y=None))
-            sums = design._in_blocks(products.cross_products, x_origin)
-            response = self._in_blocks(products.response_products, sums.origins.x)
+            sums = design._in_blocks(products.cross_products, Origins(given.x))
+            response = self._in_blocks(products.response_products, given._replace(x=sums.origins.x))
             return response._replace(xx=sums.xx, counts=sums.counts)
-        if data.ndim and x_origin is None and batch_of(data.x) != data.batch:
-            x_origin = self.with_data(Data(data.x, None)).origins().x
-        return self._in_blocks(products.cross_products, x_origin)
+        shared = data.ndim and given.x is None and batch_of(data.x) != data.batch
+        if shared and not products.streams(self.backend, self.model):
+            given = given._replace(x=self.with_data(Data(data.x, None)).origins().x)
+        return self._in_blocks(products.cross_products, given)
 
     def map_sums(
-        self, solve: Callable[..., Tree], penalty: Array | None, x_origin: Array | None = None
+        self, solve: Callable[..., Tree], penalty: Array | None, given: Origins = Origins()
     ) -> Tree:
         """`solve(sums, penalty)` over blocks of the fits."""
         backend, model, data = self.backend, self.model, self.data
@@ -197,14 +220,19 @@ class Dense(Visitable):
                 max(footprint(loads) / thread_count() / backend.budget(model.dtype), 0.125), 8
             )
             span *= 1.25
+        elif products.streams(backend, model):
+            # Nothing is stored but the sums, and joining blocks would copy every result.
+            algebra /= 16
         loads = [(shape, size / span) for shape, size in loads]
         loads += [(designs, algebra * model.k**2), (batch, algebra * (2 * model.k + 1))]
         if designs != batch:
             # Each block factorises its designs, so it takes enough responses to outweigh that.
             loads.append((designs, 8 * data.n * model.k / span))
+        if given.x is None and fused("origins_first", backend, model, data):
+            given = backend.barrier(self.origins())
         return backend.map_blocks(
-            lambda data, penalty, x_origin: solve(self.with_data(data).sums(x_origin), penalty),
-            (data, penalty, x_origin),
+            lambda data, penalty, given: solve(self.with_data(data).sums(given), penalty),
+            (data, penalty, given),
             loads,
             model.dtype,
         )

@@ -155,6 +155,10 @@ def _members(rows: GroupRows, positions: Array, count: int) -> Array:
     return backend.scatter(la.full(backend, (count + 1,), 0, codes.dtype), (codes,), positions)[:-1]
 
 
+def _is_retained(rows: Rows) -> Array:
+    return rows.count(rows.keep) > 0
+
+
 class Groups(Visitable):
     """All groups, or those at a sorted `index` whose repeats get no rows."""
 
@@ -258,13 +262,26 @@ class Groups(Visitable):
             return result
         if primitive is products.cross_products and model.intercept and arguments[0].x is None:
             arguments = (self._origins(),)
+        if products.reduction_of(primitive) == "sum":
+            result = self._streamed("over_groups", primitive, model, *arguments)
+            if result is not None:
+                return result
         return self._fold(primitive, lambda rows, _: primitive(rows, *arguments), model)
+
+    def _streamed(self, kernel: str, primitive: Any, model: Model, *arguments: Any) -> Any:
+        if not products.streams(self.backend, model, primitive):
+            return None
+        codes = self._codes if self._index is None else self._slots(self._codes)
+        rows = (products.on_rows, self.data, codes, self._count)
+        return fused(kernel, self.backend, *rows, (primitive, model, self._clean, *arguments))
 
     def _origins(self) -> Origins:
         """Any retained row of each group."""
         assert self.data.y is not None
         backend, model = self.backend, self.model
-        members = self._fold(_members, lambda rows, at: _members(rows, at(), self._count), model)
+        members = self._streamed("last_rows", _is_retained, model)
+        if members is None:
+            members = self._fold(_members, lambda r, at: _members(r, at(), self._count), model)
         x, (y,) = (
             [la.cast(backend.take(operand.values, members, 0), model.dtype) for operand in operands]
             for operands in (self.data.x, [self.data.y])
@@ -279,7 +296,8 @@ class Groups(Visitable):
         def of_groups(numbers: Array) -> Tree:
             groups = self if numbers.shape == (count,) else self.at((numbers,))
             sums: Sums = groups.reduce(products.cross_products, Origins())
-            return backend.map_blocks(solve, (sums, None), [(numbers.shape, size)], dtype)
+            loads = [] if products.streams(backend, self.model) else [(numbers.shape, size)]
+            return backend.map_blocks(solve, (sums, None), loads, dtype)
 
         if not backend.on_host:
             return of_groups(la.arange(backend, count))

@@ -12,6 +12,7 @@ from typing import Any, Protocol, Self
 
 from manyfit import _linalg as la
 from manyfit._backends import Backend
+from manyfit._backends.base import Reduction
 from manyfit._data import Data, Index, Model, Origins, Ranges, Scales, Sums, batch_of, design_batch
 from manyfit._kernels import Function
 from manyfit._layouts import columns
@@ -21,6 +22,8 @@ from manyfit._tree import Array, DType, Tree, joint_shape, tree_map
 
 # Beyond this, a table of the products of all pairs of a shared design's columns is too large.
 WIDEST_PRODUCT_TABLE = 24
+# Up to this many parameters, a GPU's kernels hold a fit's sums and its algebra in registers.
+WIDEST_UNROLLED = 20
 # Blocks have at least this many rows, so that the products in them run at full speed.
 FEWEST_ROWS = 1024
 
@@ -274,10 +277,31 @@ def _merged(backend: Backend, primitive: Any, first: Any, second: Any) -> Any:
     )
 
 
+def reduction_of(primitive: Any) -> Reduction:
+    return "max" if primitive in _MAXIMA else "sum"
+
+
+def on_rows(
+    backend: Backend,
+    data: Data,
+    primitive: Callable[..., Tree],
+    model: Model,
+    clean: bool,
+    *more: Any,
+) -> Tree:
+    """A primitive as a function of arrays, for a kernel to unroll."""
+    return primitive(Rows(backend, model, data, clean), *more)
+
+
+def streams(backend: Backend, model: Model, primitive: Any = cross_products) -> bool:
+    """Whether a GPU kernel runs the primitive on all rows, without a copy of them."""
+    return backend.unrolls and model.k <= WIDEST_UNROLLED and primitive.__code__ not in IN_PAIRS
+
+
 def fold_blocks(backend: Backend, primitive: Any, part: Callable[[Any], Tree], count: Any) -> Tree:
     """Merge `part(i)` for i below `count`."""
     merge = functools.partial(_merged, backend, primitive)
-    return backend.fold(part, count, merge, "max" if primitive in _MAXIMA else "sum")
+    return backend.fold(part, count, merge, reduction_of(primitive))
 
 
 def fold_rows(

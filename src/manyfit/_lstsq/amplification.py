@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from manyfit import _linalg as la
 from manyfit._backends import Backend
+from manyfit._kernels import per_fit
 from manyfit._linalg.triangular import invert_triangle
 from manyfit._lstsq.solution import Design, Solution, shifted_params
 from manyfit._tree import Array
@@ -31,6 +32,7 @@ def unit_triangles(backend: Backend, design: Design) -> tuple[Array, Array, Arra
     return rows, invert_triangle(backend, rows), scale
 
 
+@per_fit
 def amplification(backend: Backend, solution: Solution) -> Amplification:
     xp, (design, response) = backend.xp, backend.stop_gradient(solution)[:2]
     rows, inverse, scale = unit_triangles(backend, design)

@@ -45,6 +45,12 @@ def least_squares(layout: Layout, penalty: Array | None = None) -> Solution:
         )
         response = response._replace(unexplained=rss, status=status)
     failed = (response.status >= NEEDS_RESIDUALS) & (response.status & VOID == 0)
+    if backend.is_shard:
+        # A shared design has to be right on every device, even one whose own fits are all void.
+        shapes = zip(design.aliased.shape, failed.shape, strict=False)
+        shared = tuple(axis for axis, (own, all_) in enumerate(shapes) if own < all_)
+        void = backend.xp.all(response.status & VOID != 0, axis=shared, keepdims=True)
+        failed = failed | (void & (response.status >= NEEDS_DOUBLED) if shared else False)
     design, response = backend.apply_where(failed, in_doubled_precision, (design, response), size)
     return Solution(design, response, solution.counts)
 

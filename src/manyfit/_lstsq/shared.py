@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from manyfit import _linalg as la
 from manyfit._backends import Backend
-from manyfit._data import Data, Operand, Sums, batch_of
+from manyfit._data import Data, Operand, Origins, Sums, batch_of
+from manyfit._kernels import per_fit
 from manyfit._layouts.dense import Dense
 from manyfit._layouts.rows import Rows
 from manyfit._linalg import doubled
@@ -45,7 +46,7 @@ class SharedDesign(Dense):
         many = not isinstance(fits_count, int) or fits_count >= FEWEST_RESPONSES
         return many and set(batch_of(data.x)) == {1} and data.n <= 16 * fits.length
 
-    def map_sums(self, solve: Callable[..., Any], penalty: Any, x_origin: Any = None) -> Any:
+    def map_sums(self, solve: Callable[..., Any], penalty: Any, given: Any = None) -> Any:
         backend, model, (operand,) = self.backend, self.model._replace(axis=-1), self.data.x
         # Rows with NaN or an infinity count as gaps here. Fits that retain one still meet it.
         values = la.cast(operand.values, model.dtype)
@@ -69,7 +70,7 @@ class SharedDesign(Dense):
             return _mapped_back(backend, solve(sums, None), sums, change)
 
         # Q is not shifted, or the check would not see what its rounding costs.
-        return fits.map_sums(on_new_columns, None, backend.xp.zeros_like(change.origin))
+        return fits.map_sums(on_new_columns, None, Origins(backend.xp.zeros_like(change.origin)))
 
 
 def _orthonormal(alone: Dense, middle: Array, wanted: Array) -> tuple[Array, Change]:
@@ -101,6 +102,7 @@ def _orthonormal(alone: Dense, middle: Array, wanted: Array) -> tuple[Array, Cha
     return q[..., 1:, :].mT, Change(origin, *matrices, sizes)  # type: ignore[call-arg]
 
 
+@per_fit
 def _mapped_back(backend: Backend, solution: Solution, sums: Sums, change: Change) -> Solution:
     """A solution on the new columns, in terms of the old ones."""
     xp, (design, response) = backend.xp, solution[:2]

@@ -3,7 +3,7 @@
 from manyfit import _linalg as la
 from manyfit._backends import Backend
 from manyfit._data import Counts, Model, Origins, Scales, Sums
-from manyfit._kernels import primitive
+from manyfit._kernels import per_fit, primitive
 from manyfit._layouts.products import rescaled
 from manyfit._linalg import cholesky, doubled
 from manyfit._linalg.cholesky import Factor
@@ -13,9 +13,10 @@ from manyfit._lstsq.solution import Design, Response, Solution, unshift
 from manyfit._status import CONSTANT_Y, INVALID, NEEDS_DOUBLED, NONFINITE, TOO_FEW_ROWS, VOID
 from manyfit._tree import Array, tree_map
 
-solve_normal = primitive(cholesky.solve_normal)
+solve_normal = primitive(per_fit(cholesky.solve_normal))
 
 
+@per_fit
 def solve_plain(backend: Backend, model: Model, sums: Sums, penalty: Array | None) -> Solution:
     """Fits that fail the check are marked in `status`."""
     if penalty is not None:
@@ -27,6 +28,7 @@ def solve_plain(backend: Backend, model: Model, sums: Sums, penalty: Array | Non
     return _solution(backend, sums, factor, params, design_passes, status)
 
 
+@per_fit
 def solve_doubled(backend: Backend, model: Model, sums: Sums, penalty: Array | None) -> Solution:
     """Nothing is left to check, and this alone decides what is aliased."""
     assert sums.scales is not None

@@ -7,7 +7,7 @@ from manyfit._backends import Backend
 from manyfit._backends.base import at
 from manyfit._data import Data, Index, Model
 from manyfit._layouts.dense import Dense, row_block_length, row_loads, two_levels
-from manyfit._layouts.products import in_pairs
+from manyfit._layouts.products import in_pairs, streams
 from manyfit._layouts.rows import Rows
 from manyfit._lstsq.amplification import Amplification, amplification
 from manyfit._lstsq.fits import solve
@@ -92,7 +92,7 @@ def _errors(backend: Backend, model: Model, data: Data, solution: Solution, alph
 
     designs = solution.design.aliased.shape[:-1]
     loads = [*row_loads(data, length), (batch, length), (designs, length * model.k)]
-    outer, inner = two_levels(backend, loads, (designs, model.k**2))
+    outer, inner = two_levels(backend, loads, (designs, model.k**2), streams(backend, model))
 
     def of_block(fits: Dense, solution: Solution, alpha: Array) -> Errors:
         growth, response = amplification(backend, solution), solution.response

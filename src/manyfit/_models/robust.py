@@ -1,5 +1,6 @@
 """Fits with a robust covariance: a second pass over the rows, with its own check."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,9 +8,10 @@ from manyfit import _linalg as la
 from manyfit._backends import Backend
 from manyfit._backends.base import at
 from manyfit._data import Data, Index, Model, Operand
+from manyfit._kernels import per_fit
 from manyfit._layouts.dense import Dense, row_block_length, row_loads, two_levels
 from manyfit._layouts.groups import Grouping, GroupRows, Groups
-from manyfit._layouts.products import Visitable, in_pairs
+from manyfit._layouts.products import Visitable, in_pairs, streams
 from manyfit._layouts.rows import Rows
 from manyfit._lstsq.amplification import Amplification, amplification
 from manyfit._lstsq.fits import solve, solve_groups
@@ -33,21 +35,32 @@ class _Found(NamedTuple):
     params: Array
 
 
-def _plain(
-    covariance: Covariance, fits: Visitable, visit: Visit, solution: Solution, growth: Amplification
-) -> tuple[_Found, Array]:
-    """What plain precision finds, and the fits for which that is not enough."""
-    backend, (design, response, counts, *_) = fits.backend, solution
-    most = limit(backend, response.unit)
+@functools.lru_cache(maxsize=64)
+def _plain_meat(covariance: Covariance) -> Callable[..., tuple[Meat, Array | None]]:
+    """A primitive for the meat, and the number of rows whose 1 - h is imprecise."""
 
     def sums(rows: Rows, solution: Solution, growth: Amplification, codes: Array = None) -> Any:
-        found = project(rows, solution, covariance.needs_leverage)
-        pivotal = None
+        found, pivotal = project(rows, solution, covariance.needs_leverage), None
         if covariance.needs_leverage:
+            most = limit(rows.backend, found.rest)
             pivotal = rows.count(projection.leverage_loss(rows, found, growth) > most)
         return meat_of(rows, covariance, found, codes), pivotal
 
-    meat, pivotal = visit(sums, solution, growth)
+    return sums
+
+
+@per_fit
+def _checked(
+    backend: Backend,
+    covariance: Covariance,
+    solution: Solution,
+    growth: Amplification,
+    meat: Meat,
+    pivotal: Array | None,
+) -> tuple[_Found, Array]:
+    """What plain precision finds, and the fits for which that is not enough."""
+    design, response, counts, *_ = solution
+    most = limit(backend, response.unit)
     meat = meat._replace(matrix=la.only(response.answered[..., None, None], meat.matrix))
     (root, rank, inverse), scale = plain_root(backend, meat, design.aliased), meat.scale(backend)
     # Rounding errors are squared in the meat, and come in through each residual.
@@ -56,7 +69,7 @@ def _plain(
         squared, parts = la.largest(la.diagonal(meat.matrix)), la.cast(meat.tally, scale.dtype)
     elif covariance.kind == "HAC":
         parts = backend.xp.maximum(parts / (covariance.size + 1), 1.0)
-    noise, inverse = scale + growth.terms * growth.loss / parts, inverse / fits.model.k
+    noise, inverse = scale + growth.terms * growth.loss / parts, inverse / root.shape[-1]
     passes = (squared * inverse <= most / 4) & (noise * inverse <= most**2)
     regular = rank == la.count(~design.aliased)
     if covariance.kind == "cluster" and scale.dtype != backend.float32:
@@ -111,7 +124,8 @@ def _with_sandwich(
     """
     backend, kind, response = fits.backend, covariance.kind, solution.response
     xp, growth = backend.xp, amplification(backend, solution)
-    found, failed = _plain(covariance, fits, visit, solution, growth)
+    meat = visit(_plain_meat(covariance), solution, growth)
+    found, failed = _checked(backend, covariance, solution, growth, *meat)
 
     def redo(index: Index) -> _Found:
         return _careful(
@@ -185,16 +199,15 @@ def _dense(
     length = data.n if covariance.couples_rows else row_block_length(backend, model, data, batch)
 
     loads = [*row_loads(data, length), (batch, (length + covariance.size) * model.k)]
-    outer, inner = two_levels(backend, loads, (batch, 2 * model.k**2))
+    streamed = streams(backend, model) and not covariance.couples_rows
+    outer, inner = two_levels(backend, loads, (batch, 2 * model.k**2), streamed)
 
     def of_block(fits: Dense, solution: Solution, codes: Array) -> Any:
         def visit(function: Visit, *arguments: Any) -> Any:
             def of_rows(some: Dense, *rest: Any) -> Any:
-                return (
-                    function(some.rows(), *rest)
-                    if length >= data.n
-                    else some.reduce(function, *rest)
-                )
+                if covariance.couples_rows:
+                    return function(some.rows(), *rest)
+                return some.reduce(function, *rest)
 
             return fits.map_fits(of_rows, (*arguments, codes), inner)
 

@@ -12,6 +12,7 @@ from manyfit._backends import Backend, backend_of, pytrees
 from manyfit._inputs.arguments import argument
 from manyfit._inputs.arrays import Argument
 from manyfit._inputs.labels import same_labels
+from manyfit._kernels import per_fit
 from manyfit._tree import Array, Shape, Tree, batch_shape, leaves, tree_map
 
 
@@ -62,6 +63,8 @@ class Result:
     __slots__ = ("_labels", "_tree")
     _tree: Any
     _labels: Labels
+    #: Whether it holds values for each row. A kernel would then be compiled for each length.
+    _has_rows = False
 
     def __init__(self, tree: Any, labels: Labels) -> None:
         pytrees.register()
@@ -102,8 +105,9 @@ class Result:
         """Compute something from this result and arrays that have the same batch axes."""
         anchor = self._anchor
         backend = backend_of(anchor, *leaves(arguments)) if arguments else backend_of(anchor)
-        ndim = anchor.ndim
-        return tree_map(la.export, backend.run(read, (reading, ndim), ndim, self._tree, *arguments))
+        ndim, function = anchor.ndim, read if self._has_rows else _read_per_fit
+        values = backend.run(function, (reading, ndim), ndim, self._tree, *arguments)
+        return tree_map(la.export, values)
 
     def broadcast(self) -> Self:
         """The same results with nothing shared, so that `vmap` can map over any batch axis."""
@@ -158,6 +162,9 @@ def read(backend: Backend, plan: tuple[Reading, int], *trees: Any) -> Any:
         return tree_map(lambda array: la.broadcast(array, (*batch, *array.shape[ndim:])), values)
 
     return la.map_statistic(backend, of_block, trees, ndim, size)
+
+
+_read_per_fit = per_fit(read)
 
 
 def with_ndim(tree: Tree, have: int, want: int) -> Tree:

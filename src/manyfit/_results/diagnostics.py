@@ -40,6 +40,7 @@ class Diagnostics(Result):
 
     __slots__ = ()
     _tree: Diagnosis
+    _has_rows = True
 
     fitted = _per_row("fitted", "The fitted values.")
     residuals = _per_row("residuals", "`y - fitted`, unweighted.")

@@ -12,6 +12,7 @@ import numpy as np
 
 from manyfit import _linalg as la
 from manyfit._backends import Backend
+from manyfit._kernels import per_fit
 from manyfit._stats.special import exp_remainder, is_single, stirling_error
 from manyfit._tree import Array
 
@@ -35,6 +36,7 @@ def _curve(backend: Backend, share: Array, rest: Array, step: Array) -> Array:
     )
 
 
+@per_fit
 def f_log_tail(backend: Backend, statistic: Array, df_num: Array, df_den: Array) -> Array:
     """log P(F > statistic). NaN stays NaN."""
     xp, single = backend.xp, is_single(backend, statistic)

@@ -12,6 +12,7 @@ from typing import Any
 
 from manyfit import _linalg as la
 from manyfit._backends import Backend
+from manyfit._kernels import per_fit
 from manyfit._stats.special import erfcx, is_single, polynomial
 from manyfit._tree import Array
 
@@ -78,6 +79,7 @@ def _log_tail_and_slope(backend: Backend, size: Array, df: Array) -> tuple[Array
     return xp.where(log_tail > 0, 0.0, log_tail), first * root_df * root_x / (scaled * beyond)
 
 
+@per_fit
 def t_log_tail(backend: Backend, t: Array, df: Array) -> Array:
     """log P(|T| > |t|). NaN stays NaN."""
     xp, size = backend.xp, backend.xp.abs(t)
@@ -87,6 +89,7 @@ def t_log_tail(backend: Backend, t: Array, df: Array) -> Array:
     return xp.where(regular, log_tail, 0 - backend.stop_gradient(size))
 
 
+@per_fit
 def t_critical(backend: Backend, tail: Array, df: Array) -> Array:
     """The t with P(|T| > t) = tail."""
     xp = backend.xp
