@@ -1,6 +1,7 @@
 """Tasks for developers and CI. `nox -l` lists them."""
 
 import re
+import sys
 import tempfile
 from pathlib import Path
 
@@ -16,6 +17,7 @@ nox.options.sessions = [
     "numba",
     "strict",
     "jax",
+    "counts",
     "examples",
     "docs",
     "package",
@@ -43,7 +45,7 @@ def numpy(session):
         "-q",
         "--doctest-modules",
         "--ignore-glob=*/_backends/*jax*",
-        "--ignore-glob=*/on_cupy.py",
+        "--ignore-glob=*cupy*",
         "--ignore-glob=*/on_strict.py",
         "--ignore-glob=*/_kernels/*",
         "src",
@@ -62,7 +64,7 @@ def numba(session):
 
 @nox.session
 def strict(session):
-    """The GPU's plan: on array-api-strict, which refuses host copies, and as CuPy extends it."""
+    """CuPy's plan: on array-api-strict, which refuses host copies, and with its kernels' source."""
     session.install("-e", ".[test]", "array-api-strict")
     pytest(session, "strict,cuda-source")
 
@@ -76,6 +78,18 @@ def jax(session):
     # Those cover the optimised arithmetic. The rest compiles much faster without.
     session.env["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
     pytest(session, "jax")
+
+
+@nox.session
+@nox.parametrize("library", ["cupy", "xla"])
+def counts(session, library):
+    """Compile for an H100 without one, and bound launches, bytes moved and temporaries."""
+    if sys.platform != "linux":
+        session.skip("the CUDA wheels are for Linux")
+    # The tools read these versions' private bindings and program text.
+    pinned = {"cupy": "cupy-cuda13x[ctk]==14.2.0", "xla": "jax[cuda13]==0.11.2"}[library]
+    session.install("-e", ".", "pytest", "pytest-xdist", pinned)
+    session.run("pytest", "-q", "-n", "2", f"tools/test_{library}_counts.py", *session.posargs)
 
 
 @nox.session(python="3.11")

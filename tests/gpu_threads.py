@@ -45,6 +45,9 @@ class Branch(dict):
         return self.setdefault(name, value[self.mask] if np.ndim(value) else value)
 
     def __setitem__(self, name, value):
+        if value.dtype == np.float32:
+            # CuPy compiles every kernel to flush subnormal numbers.
+            value = np.where(abs(value) < np.finfo(np.float32).smallest_normal, 0 * value, value)
         if name in self.outer:
             self.outer[name] = whole = self.outer[name].copy()
             assert whole.dtype == value.dtype

@@ -82,10 +82,10 @@ def sample(rng, shape, dtype, trouble, form="plain"):
     return Model(trouble != "no intercept", trouble == "gaps", np.dtype(dtype), exact), data
 
 
-def agree(layout, dtype, index):
+def agree(backend, layout, dtype, index):
     """Every primitive of a layout, which is given as a function of the back end."""
-    eps, ours, theirs = np.finfo(dtype).eps, layout(NUMBA), layout(REFERENCE)
-    sums = ours.reduce(products.cross_products, Origins()) if index is None else None
+    eps, ours, theirs = np.finfo(dtype).eps, layout(backend), layout(REFERENCE)
+    sums = ours.map_sums(lambda sums, _: sums, None) if index is None else None
     ours, theirs = ours.at(index), theirs.at(index)
     origins = (sums or theirs.doubled_sums(index)).origins
     origins = tree_map(lambda a: a.astype(dtype), origins)
@@ -112,7 +112,7 @@ TROUBLES = ["none", "weights", "gaps", "no intercept"]
 def test_dense(taken, rng, dtype, shape, form, trouble):
     model, data = sample(rng, shape, dtype, trouble, form)
     for index in (None, np.unravel_index([1, 4, 18], shape[:-2])):
-        agree(lambda backend: Dense.of(backend, model, data), dtype, index)
+        agree(NUMBA, lambda backend: Dense.of(backend, model, data), dtype, index)
     pairs = {"doubled_products"} if dtype == np.float64 else set()
     assert taken == {"cross_products", "residual_squares", "ranges", *pairs}
 
@@ -121,7 +121,7 @@ def test_dense(taken, rng, dtype, shape, form, trouble):
 @pytest.mark.parametrize("trouble", TROUBLES)
 def test_a_few_long_fits(taken, rng, dtype, trouble):
     model, data = sample(rng, (3, 2001, 2), dtype, trouble)
-    agree(lambda backend: Dense.of(backend, model, data), dtype, (np.array([0, 2]),))
+    agree(NUMBA, lambda backend: Dense.of(backend, model, data), dtype, (np.array([0, 2]),))
     assert {"cross_products", "residual_squares", "ranges"} <= taken
 
 
@@ -149,7 +149,7 @@ def test_groups(taken, rng, dtype, trouble, form):
     # Only groups with rows have a sum to compare.
     codes[:90] = np.arange(90) // 10
     for index in (None, (np.array([0, 3, 4]),), (np.array([2, 3]),)):
-        agree(lambda backend: Groups(backend, grouping, data, codes), dtype, index)
+        agree(NUMBA, lambda backend: Groups(backend, grouping, data, codes), dtype, index)
     assert {"group_cross_products", "group_residual_squares", "group_ranges"} <= taken
     assert ("group_doubled_products" in taken) == (dtype == np.float64)
 

@@ -122,7 +122,10 @@ _replace(
     **dict.fromkeys(("malloc", "hostAlloc"), _allocate),
     **dict.fromkeys(("memcpy", "memcpyAsync"), _copy),
     **dict.fromkeys(("driverGetVersion", "runtimeGetVersion"), lambda: 13000),
-    **dict.fromkeys(("streamCreate", "eventCreateWithFlags"), lambda *_: next(_handles)),
+    **dict.fromkeys(
+        ("streamCreate", "streamCreateWithPriority", "eventCreateWithFlags"),
+        lambda *_: next(_handles),
+    ),
     memset=lambda pointer, value, size: _log("memset", size),
     memsetAsync=lambda pointer, value, size, stream: _log("memset", size, stream),
     getDevice=lambda: _device[0],

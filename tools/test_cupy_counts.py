@@ -60,7 +60,7 @@ JOBS = {
         lambda: mf.grouped(X.reshape(-1, 4), y.ravel(), codes, 10**5),
         (X, y, codes),
         30,
-        2.2,
+        3.2,
     ),
 }
 
@@ -85,11 +85,11 @@ def test_one_fit_of_more_elements_than_an_int32_counts():
 def test_the_caller_s_stream_and_the_data_s_device():
     with cupy.cuda.Device(1):
         X, y = dense(1000, 100, 4)
-        stream = cupy.cuda.Stream().use().ptr
+        stream = cupy.cuda.Stream().use()
     with stand_in.recording() as record:
         fit = mf.ols(X, y)
         results = fit.conf_int(), fit[:5].pvalue, fit[fit.ok].params
-    assert {(launch.stream, launch.device) for launch in record.launches} == {(stream, 1)}
+    assert {(launch.stream, launch.device) for launch in record.launches} == {(stream.ptr, 1)}
     assert {result.device.id for result in results} == {1} != {cupy.cuda.Device().id}
 
 

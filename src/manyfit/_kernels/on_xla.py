@@ -63,7 +63,7 @@ def gram(
         return _wide_gram(backend, blocks, ones, scaling)
     # Columns are cut before they are shifted, or XLA would store them.
     parts = [
-        values[..., i : i + 1, :] - (0 if shift is None else shift[..., i : i + 1, None])
+        values.mT[..., i] - (0 if shift is None else shift[..., i, None])
         for values, shift in blocks
         for i in range(values.shape[-2])
     ]
@@ -71,7 +71,8 @@ def gram(
         return None
     if ones and leaves(scaling):
         parts, ones = [jnp.ones_like(parts[0]), *parts], False
-    columns = jnp.broadcast_arrays(*(_scaled(part, *scaling)[..., 0, :] for part in parts))
+    factors = tree_map(lambda factor: factor[..., 0, :], scaling)
+    columns = jnp.broadcast_arrays(*(_scaled(part, *factors) for part in parts))
     terms = [*columns] * ones + [a * b for i, a in enumerate(columns) for b in columns[i:]]
     if not backend.on_cpu and len(terms) <= MOST_STACKED:
         sums: Any = jnp.unstack(la.sum(jnp.stack(terms, axis=-2)), axis=-1)
