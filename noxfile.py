@@ -46,6 +46,7 @@ def numpy(session):
         "--doctest-modules",
         "--ignore-glob=*/_backends/*jax*",
         "--ignore-glob=*cupy*",
+        "--ignore-glob=*torch*",
         "--ignore-glob=*/on_strict.py",
         "--ignore-glob=*/_kernels/*",
         "src",
@@ -102,6 +103,14 @@ def oldest(session):
     pytest(session, "jax32-jit", "-k", "verge_of_aliasing")
 
 
+@nox.session(python="3.11", venv_backend="virtualenv")
+def torch(session):
+    """PyTorch on the CPU: through NumPy's kernels, with gradients, and without float64."""
+    session.install("-e", ".[test,fast,torch]", "torch==2.13.0")
+    pytest(session, "torch,torch-grad,torch32")
+    session.run("pytest", "-q", "docs/test_examples.py", "-k", "torch")
+
+
 def cuda_version(session):
     try:
         report = session.run("nvidia-smi", external=True, silent=True, log=False)
@@ -125,6 +134,13 @@ def jax_gpu(session):
     session.run("pytest", "-q", "--backend=jax-gpu,jax32-gpu", *session.posargs)
 
 
+@nox.session(name="torch-gpu")
+def torch_gpu(session):
+    """PyTorch on a GPU, through CuPy's kernels."""
+    session.install("-e", f".[test,torch,cuda{cuda_version(session)}]")
+    session.run("pytest", "-q", "--backend=torch-gpu", *session.posargs)
+
+
 @nox.session
 def lint(session):
     """Style, and the direction of imports."""
@@ -145,7 +161,9 @@ def types(session):
 def examples(session):
     """Every example in the README and the manual, and a short run of the benchmarks."""
     session.install("-e", f".[test,fast,jax,{ADAPTERS}]", "optax", *group("adapters"))
-    session.run("pytest", "-q", "-n", "auto", "docs/test_examples.py", *session.posargs)
+    session.run(
+        "pytest", "-q", "-n", "auto", "docs/test_examples.py", "-k", "not torch", *session.posargs
+    )
 
 
 @nox.session

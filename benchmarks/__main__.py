@@ -28,6 +28,8 @@ SUITES = {
     "vmap": ("jit(vmap(ols))", transforms.mapped, ("jax",)),
     "grad": ("Value and gradient", transforms.gradients, ("jax",)),
     "ridge": ("Ridge", transforms.ridge, ("jax", "numpy")),
+    "torch": ("Dense batches, alone and with the gradient", transforms.tensors, ("torch",)),
+    "probes": ("Ridge at the size of a linear probe", transforms.probes, BOTH),
     "tables": ("Tables", adapters.tables, ("numpy",)),
     "lags": ("Terms that read other rows", adapters.lags, ("numpy",)),
     "cubes": ("Dask", adapters.cubes, ("numpy",)),
@@ -35,11 +37,12 @@ SUITES = {
 }
 OTHERS = {
     "compile": lambda run: transforms.compile_times(),
+    "heads": transforms.ridge_heads,
     "first": footprint.first_calls,
     "memory": footprint.memory,
     "import": footprint.import_time,
 }
-NAMES = {"numpy": "NumPy", "jax": "JAX", "cupy": "CuPy"}
+NAMES = {"numpy": "NumPy", "jax": "JAX", "cupy": "CuPy", "torch": "PyTorch"}
 
 
 @dataclasses.dataclass
@@ -55,7 +58,7 @@ class Run:
 def header(run):
     versions = [
         f"{name} {importlib.metadata.version(name)}"
-        for name in ("numpy", "numba", "jax")
+        for name in ("numpy", "numba", "jax", "torch")
         if installed(name)
     ]
     hardware = f"{os.cpu_count()} {platform.machine()} cores"

@@ -44,7 +44,9 @@ class Library:
     name: str
 
     def __post_init__(self):
-        self.xp = importlib.import_module({"jax": "jax.numpy"}.get(self.name, self.name))
+        self.xp = importlib.import_module(
+            {"jax": "jax.numpy", "torch": "array_api_compat.torch"}.get(self.name, self.name)
+        )
 
     def array(self, values):
         return wait(self.xp.asarray(values))
@@ -86,7 +88,11 @@ def wait(result):
 def host(values):
     root = type(values).__module__.partition(".")[0]
     return (
-        values.get() if root == "cupy" else np.asarray(values.cpu() if root == "torch" else values)
+        values.get()
+        if root == "cupy"
+        else values.numpy(force=True)
+        if root == "torch"
+        else np.asarray(values)
     )
 
 

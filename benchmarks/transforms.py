@@ -1,4 +1,4 @@
-"""A fit inside JAX's transforms."""
+"""A fit inside a model: transforms, gradients and ridge."""
 
 import functools
 import time
@@ -6,8 +6,8 @@ import time
 import numpy as np
 
 import manyfit as mf
-from benchmarks.data import DENSE_SHAPES, SAMPLE, label, realistic, sample_params, with_ones
-from benchmarks.harness import Job, Peer, measure
+from benchmarks.data import DENSE_SHAPES, SAMPLE, label, read, realistic, sample_params, with_ones
+from benchmarks.harness import Job, Peer, measure, milliseconds
 from benchmarks.peers import jax_solvers
 
 
@@ -71,6 +71,31 @@ def gradients(library, run):
         yield Job(label(shape), ours, 2 * (slopes @ np.linalg.pinv(centred))[:, 0], peers, 2)
 
 
+def tensors(library, run):
+    """The gradient is that of the sum of the squared slopes, in X and y."""
+    import torch
+
+    def differentiated(solver, X, y):
+        X, y = X.detach().requires_grad_(), y.detach().requires_grad_()
+        return torch.autograd.grad(solver(X, y)[:, 1:].square().sum(), (y, X))
+
+    def theirs(A, y):
+        return torch.linalg.lstsq(A, y[..., None]).solution[..., 0]
+
+    for shape, X, y, X_, y_ in _shapes(library, run):
+        params, A = sample_params(X, y), library.array(with_ones(X))
+        peers = {"torch.linalg.lstsq": Peer(functools.partial(theirs, A, y_))}
+        yield Job(label(shape), lambda X=X_, y=y_: read(mf.ols(X, y)), params, peers, 3)
+        inverse = np.linalg.pinv(X[:SAMPLE] - X[:SAMPLE].mean(1, keepdims=True))
+        yield Job(
+            f"{label(shape)}, gradient",
+            functools.partial(differentiated, lambda X, y: mf.ols(X, y).params, X_, y_),
+            2 * (params[:, None, 1:] @ inverse)[:, 0],
+            {"torch.linalg.lstsq": Peer(functools.partial(differentiated, theirs, A, y_))},
+            3,
+        )
+
+
 def usual_ridge(xp, X, y):
     x_mean, y_mean = X.mean(1, keepdims=True), y.mean(1, keepdims=True)
     X, y = X - x_mean, y - y_mean
@@ -110,4 +135,98 @@ def compile_times():
             jax.jit(function).lower(X, y).compile()
             cells.append(f"{time.perf_counter() - start:.1f}")
         yield f"| {label(shape)} | {' | '.join(cells)} |"
+    yield ""
+
+
+def probe_data(n, p, outputs, seed=0):
+    """float32 features that are correlated as a network's are, and outputs that they explain."""
+    rng = np.random.default_rng(seed)
+    mixing = rng.normal(size=(p, p)) / np.arange(1, p + 1)[:, None] ** 0.75
+    X = np.maximum(rng.normal(size=(n, p)) @ mixing + 0.5, 0)
+    Y = X @ rng.normal(size=(p, outputs)) / p**0.5 + rng.normal(size=(n, outputs))
+    return X.astype(np.float32), Y.astype(np.float32)
+
+
+def probes(library, run):
+    """Correlated float32 features. The peer of the last job is the same path without its 0."""
+    from sklearn.linear_model import Ridge, RidgeCV
+
+    X, Y = probe_data(max(run.scaled(4000), 600), 512, 10)
+    X_, Y_, alphas = library.array(X), library.array(Y), np.logspace(-1, 3.5, 10)
+    size, exact = f"{len(X):,} x 512, 10 outputs", (X.astype(float), Y.astype(float))
+    yield Job(
+        f"{size}, loo=False",
+        lambda: (mf.ridge(X_, Y_, 1.0, axis=0, loo=False).params[:, 1:].T,),
+        Ridge(1.0).fit(*exact).coef_.T,
+        {"Ridge": Peer(lambda: Ridge(1.0).fit(X, Y).coef_.T)},
+        0.5,
+        tolerance=2e-3,
+    )
+
+    def errors(X, Y):
+        return RidgeCV(alphas, store_cv_results=True).fit(X, Y).cv_results_.mean(0).T
+
+    yield Job(
+        f"{size}, 10 penalties, loo_mse",
+        lambda: (mf.ridge(X_, Y_, alphas[:, None], axis=0).loo_mse,),
+        errors(*exact),
+        {"RidgeCV": Peer(lambda: errors(X, Y))},
+        2,
+        tolerance=2e-3,
+    )
+    rows, y = (a[..., -2000:].squeeze() for a in probe_data(30, 2000, 1))
+    rows_, y_ = library.array(rows), library.array(y)
+
+    def path(least):
+        return mf.ridge(rows_, y_, np.append(alphas, least)).params[:10, 1:].T
+
+    yield Job(
+        "30 x 2,000, a 0 among 11 penalties",
+        lambda: (path(0),),
+        np.array([Ridge(a).fit(rows.astype(float), y.astype(float)).coef_ for a in alphas]).T,
+        {"without": Peer(lambda: path(0.01))},
+        1 / 3,
+        tolerance=2e-3,
+    )
+
+
+def head_losses(xp):
+    """The error of a ridge head on 5 outputs, by manyfit and by hand."""
+
+    def ours(X, Y, new, alpha):
+        fit = mf.ridge(X[:, None], Y.mT, alpha, loo=False)
+        return (fit.predict(new[:, None]) ** 2).mean()
+
+    def by_hand(X, Y, new, alpha):
+        x_mean, y_mean = X.mean(1, keepdims=True), Y.mean(1, keepdims=True)
+        X, eye = X - x_mean, xp.eye(X.shape[1], dtype=X.dtype)
+        slopes = X.mT @ xp.linalg.solve(X @ X.mT + alpha * eye, Y - y_mean)
+        return (((new - x_mean) @ slopes + y_mean) ** 2).mean()
+
+    return ours, by_hand
+
+
+def ridge_heads(run):
+    import jax
+
+    yield "### A ridge head, JAX\n\n16 x 25 x 256, 5 outputs, float32, `jit(grad)` in the features."
+    yield "The targets are 4 and 1.3 times a hand-written solve's time.\n"
+    yield "| `alpha` | First call, s | By hand | Step, ms | By hand |\n|---|--:|--:|--:|--:|"
+    X, Y = (a.reshape(16, 50, -1) for a in probe_data(800, 256, 5))
+    arrays = [jax.numpy.asarray(a) for a in (X[:, :25], Y[:, :25], X[:, 25:], np.float32(1))]
+    measure(lambda: jax.jit(jax.grad(head_losses(jax.numpy)[1]))(*(a[:1] for a in arrays[:3]), 1.0))
+    for kind in ("a number", "traced"):
+        firsts, steps, gradients = [], [], []
+        for loss in head_losses(jax.numpy):
+            jax.clear_caches()
+            fixed = functools.partial(loss, alpha=1.0) if kind == "a number" else loss
+            step = functools.partial(
+                jax.jit(jax.grad(fixed, (0, 2))), *arrays[: 3 + (fixed is loss)]
+            )
+            start = time.perf_counter()
+            gradients.append(np.asarray(step()[0]))
+            firsts.append(f"{time.perf_counter() - start:.2f}")
+            steps.append(milliseconds(measure(step)[0]))
+        assert abs(gradients[0] - gradients[1]).max() < 2e-3 * abs(gradients[1]).max()
+        yield f"| {' | '.join([kind, *firsts, *steps])} |"
     yield ""

@@ -4,6 +4,7 @@
 error. One that needs a GPU is skipped without it.
 """
 
+import contextlib
 import functools
 import importlib
 import math
@@ -24,7 +25,11 @@ BACKENDS = (
     "jax-jit",
     "jax32",
     "jax32-jit",
+    "torch",
+    "torch-grad",
+    "torch32",
     "cupy",
+    "torch-gpu",
     "jax-gpu",
     "jax32-gpu",
 )
@@ -40,6 +45,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "jax: needs JAX itself, and runs with a JAX back end")
+    config.addinivalue_line("markers", "torch: needs PyTorch itself")
     config.addinivalue_line("markers", "numba: needs Numba itself")
     config.addinivalue_line("markers", "core: also runs on JAX without x64")
     config.addinivalue_line("markers", "everywhere: runs on every variant of JAX")
@@ -80,6 +86,8 @@ def pytest_collection_modifyitems(config, items):
             return runs_on(item, item.callspec.params["xp"])
         if item.get_closest_marker("numba"):
             return "numba" in names
+        if item.get_closest_marker("torch"):
+            return "torch" in names
         if item.get_closest_marker("jax"):
             return "jax" in names or "jax-gpu" in names
         return "numpy" in names or "numba" in names
@@ -126,7 +134,37 @@ def kernels(request, monkeypatch):
     fused = given == "numba" if given else "numba" in chosen(request.config)
     if fused:
         importlib.import_module("numba")
-    monkeypatch.setattr("manyfit._kernels.FEWEST_FOR_NUMBA", 0 if fused else math.inf)
+    monkeypatch.setattr("manyfit._backends.FEWEST_FOR_NUMBA", 0 if fused else math.inf)
+
+
+def on_torch(name, monkeypatch):
+    """NumPy works on plain tensors. With gradients, or without float64, PyTorch itself does."""
+    torch, device = importlib.import_module("torch"), "cuda" if name == "torch-gpu" else "cpu"
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no GPU for PyTorch")
+
+    class WithoutFloat64(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), options=None):
+            result = function(*arguments, **options or {})
+            assert getattr(result, "dtype", None) != torch.float64, function
+            return result
+
+    def convert(values):
+        values = np.array(values, order="C", dtype=values.dtype.newbyteorder("="))
+        values = np.float32(values) if name == "torch32" and values.dtype == float else values
+        tensor = torch.as_tensor(values, device=device)
+        return tensor.requires_grad_(name == "torch-grad" and tensor.is_floating_point())
+
+    # The tests expect integers to be fitted in the widest float.
+    widest = property(lambda backend: backend.default_float)
+    monkeypatch.setattr("manyfit._backends.on_torch.TorchBackend.float_for_integers", widest)
+    if name == "torch32":
+        monkeypatch.setattr("manyfit._backends.on_torch.has_float64", lambda device: False)
+        monkeypatch.setattr("manyfit._backends.on_torch.TorchBackend._borrower", lambda *_: None)
+    mf._backends._torch.cache_clear()
+    with WithoutFloat64() if name == "torch32" else contextlib.nullcontext():
+        yield Arrays(name, convert)
+    mf._backends._torch.cache_clear()
 
 
 @pytest.fixture
@@ -145,6 +183,8 @@ def xp(request, monkeypatch):
     elif name == "strict":
         strict = importlib.import_module("array_api_strict")
         yield Arrays(name, functools.partial(strict.asarray, device=strict.Device("device1")))
+    elif name.startswith("torch"):
+        yield from on_torch(name, monkeypatch)
     elif name == "cupy":
         cupy = importlib.import_module("cupy")
         if not cupy.is_available():

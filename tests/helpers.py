@@ -32,6 +32,8 @@ def host(values):
     library = type(values).__module__
     if library.startswith("array_api_strict"):
         return np.asarray(values.to_device(values.__array_namespace__().Device("CPU_DEVICE")))
+    if library.startswith("torch"):
+        return values.numpy(force=True)
     return values.get() if library.startswith("cupy") else np.asarray(values)
 
 

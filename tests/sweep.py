@@ -12,7 +12,7 @@ import numpy as np
 from helpers import exact
 
 import manyfit as mf
-from manyfit import _kernels
+from manyfit import _backends
 
 # The bound, in units of eps: on the fitted values relative to the terms, and on standard errors.
 PARAMS_BOUND = {np.dtype(np.float64): 2.0**11, np.dtype(np.float32): 2.0**8}
@@ -177,7 +177,7 @@ def sweep(total, seed=0):
 
 def library(name):
     """The array namespace of that name, or NumPy's with Numba's kernels for calls of any size."""
-    _kernels.FEWEST_FOR_NUMBA = 0 if name == "numba" else math.inf
+    _backends.FEWEST_FOR_NUMBA = 0 if name == "numba" else math.inf
     module = importlib.import_module(name)
     return np if name == "numba" else module
 

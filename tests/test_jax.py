@@ -1,6 +1,5 @@
 """A fit inside JAX's transforms."""
 
-import functools
 import os
 import pickle
 import re
@@ -9,108 +8,12 @@ import sys
 
 import numpy as np
 import pytest
+from derivatives import OUTPUTS, directional, point
 from helpers import ROOT, X5, Y5, agrees_with_exact, close, discounted, realistic, same_fit
 
 import manyfit as mf
 
 pytestmark = pytest.mark.jax
-
-
-def directional(function, arrays, directions, step):
-    """A fourth-order central difference, on NumPy."""
-
-    def at(t):
-        return function(
-            *(array + t * step * d for array, d in zip(arrays, directions, strict=True))
-        )
-
-    return (8 * (at(1) - at(-1)) - (at(2) - at(-2))) / (12 * step)
-
-
-def flat(values):
-    xp = values[0].__array_namespace__()
-    return xp.concat([xp.reshape(value, (-1,)) for value in values])
-
-
-def dense_outputs(X, y, w):
-    fit = mf.ols(X, y, weights=w)
-    names = [
-        "params",
-        "stderr",
-        "pvalue",
-        "cov",
-        "rss",
-        "tss",
-        "rse",
-        "r2",
-        "r2_adj",
-        "f",
-        "f_pvalue",
-        "aic",
-        "vif",
-        "anova_ss",
-    ]
-    interval = fit.predict_interval(X[0, :2], "prediction", weights=2.0)
-    return flat(
-        [
-            *(getattr(fit, n) for n in names),
-            fit.conf_int(),
-            *interval,
-            fit.test(np.eye(3)[1:], 1).pvalue,
-        ]
-    )
-
-
-def robust_outputs(X, y, w):
-    fit = mf.ols(X[0], y, weights=w[0], cov_type="HC3")
-    return flat([fit.stderr, fit.f, mf.ols(X[0], y, weights=w[0], cov_type=mf.HAC(2)).stderr])
-
-
-def partial_outputs(X, y, w):
-    result = mf.pearson(X[..., 0], y, X[0, :, 1], weights=w[0])
-    return flat([result.r, result.pvalue, result.conf_int()])
-
-
-def diagnostic_outputs(X, y, w):
-    d = mf.diagnose(X, y, weights=w)
-    return flat([d.residuals, d.cooks, d.dffits, d.durbin_watson, d.breusch_pagan.statistic])
-
-
-def grouped_outputs(X, y, w):
-    cov_type = mf.Cluster(np.arange(24) // 5)
-    fit = mf.grouped(
-        X.reshape(24, 2), y.reshape(24), np.arange(24) % 2, weights=w.reshape(24), cov_type=cov_type
-    )
-    return flat([fit.params, fit.stderr, fit.r2])
-
-
-def rolling_outputs(X, y, w):
-    fit = mf.rolling(X[0], y, 7, weights=w)[:, 6:]
-    return flat([fit.params, fit.stderr, fit.r2, fit.loglik])
-
-
-def ridge_outputs(X, y, w, rows=12):
-    xp = X.__array_namespace__()
-    X = xp.concat([X, xp.sin(X), xp.cos(X)], axis=-1)[:, :rows]
-    fit = mf.ridge(X, y[:, :rows], w[:, -1], weights=w[:, :rows])
-    return flat([fit.params, fit.rss, fit.r2, fit.df_effective, fit.loo_mse, fit.predict(X[0])])
-
-
-OUTPUTS = {
-    "dense": dense_outputs,
-    "robust": robust_outputs,
-    "partial": partial_outputs,
-    "diagnose": diagnostic_outputs,
-    "grouped": grouped_outputs,
-    "rolling": rolling_outputs,
-    "ridge": ridge_outputs,
-    "wide-ridge": functools.partial(ridge_outputs, rows=4),
-}
-
-
-def point(rng):
-    arrays = (rng.normal(size=(2, 12, 2)) + 3, rng.normal(size=(2, 12)), rng.uniform(1, 2, (2, 12)))
-    return arrays, tuple(rng.normal(size=array.shape) for array in arrays)
 
 
 @pytest.mark.parametrize("name", OUTPUTS)
@@ -336,3 +239,37 @@ def test_sharded_batches_stay_sharded(jax, mode):
         [str(ROOT / "tests" / "sharding.py"), mode],
         XLA_FLAGS="--xla_force_host_platform_device_count=4",
     )
+
+
+@pytest.mark.parametrize("job", ["line", "pearson", "gaps"])
+def test_gradients_do_not_expand_shared_operands(jax, job):
+    def loss(x, y):
+        if job == "gaps":
+            return mf.ols(x[:12].T, y, nan_policy="omit").stderr.sum()
+        return getattr(mf, job)(x[:, None], y).r.sum()
+
+    x = y = jax.ShapeDtypeStruct((301, 997), float)
+    sizes = re.findall(r"f64\[([\d,]+)\]", str(jax.make_jaxpr(jax.grad(loss, (0, 1)))(x, y)))
+    assert max(np.prod(list(map(int, size.split(",")))) for size in sizes) < 4 * x.size
+
+
+@pytest.mark.parametrize("start", [np.asarray, "jax"])
+def test_irls_starts_from_an_unweighted_fit(jax, rng, start):
+    X, y = realistic(rng, (3,), 40, 2)
+    y[:, 0] += 50
+
+    def step(fit, _):
+        weights = 1 / (1 + (y - fit.predict(X)) ** 2)
+        return mf.ols(X, y, weights=weights), None
+
+    first = expected = mf.ols(X, y)
+    first = mf.ols(jax.numpy.asarray(X), y) if start == "jax" else first
+    fit, _ = jax.lax.scan(step, first, length=4)
+    for _ in range(4):
+        expected = step(expected, None)[0]
+    same_fit(fit, expected, names=("params", "stderr", "loglik", "nobs"))
+    assert "Weighted" in fit.summary() and "Weighted" not in jax.device_put(first).summary()
+    with pytest.raises(ValueError, match="needs weights"):
+        fit.predict_interval(X, "prediction")
+    lower = jax.jit(lambda fit: fit.predict_interval(X, "prediction")[0])
+    assert np.isnan(lower(fit)).all() and np.isfinite(lower(first)).all()

@@ -97,3 +97,62 @@ def test_wide_fits_get_their_status(xp, rng):
     expected = [Status.NONFINITE, Status.CONSTANT_Y, Status.INVALID, Status.TOO_FEW_ROWS, 0]
     assert host(fit.status).tolist() == expected
     assert np.isnan(host(fit.params)).all(-1).tolist() == [True, False, True, True, False]
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    ("n", "p", "alpha"), [(40, 3, 2.0), (40, 3, 1e-4), (40, 3, 1e7), (9, 20, 2.0)]
+)
+def test_without_the_leave_one_out_pass(xp, dtype, rng, n, p, alpha):
+    X, y = realistic(rng, (3,), n, p, dtype)
+    y[1], X[2, :, 1] = X[1].sum(-1), X[2, :, 0]
+    fit = xp.ridge(X, y, alpha, intercept=False, loo=False)
+    u, singular, _ = np.linalg.svd(X.astype(float), full_matrices=False)
+    shares = singular**2 / (singular**2 + alpha)
+    residuals = y - np.matvec(u, shares * np.vecmat(y, u))
+    close(fit.rss, (residuals**2).sum(-1), tolerance(dtype), 1e-7 if dtype == np.float32 else 1e-18)
+    close(fit.df_effective, shares.sum(-1), tolerance(dtype))
+    with pytest.raises(AttributeError, match="loo=True"):
+        _ = fit.loo_mse
+    assert "loo_mse" not in repr(fit[0])
+
+
+@pytest.mark.parametrize("alphas", [[0.5], [0.01, 1, 300], [0, 1, 300]], ids=str)
+def test_a_linear_probe(xp, rng, alphas):
+    X, y = realistic(rng, (), 300, 60, np.float32)
+    X, weights = X + 30 * X[:, :1], np.float32(rng.integers(0, 3, 300))
+    Y = np.float32([y, rng.normal(size=300), np.full(300, 2)])
+    fit = xp.ridge(X, Y, np.float32(alphas)[:, None], weights=weights)
+    assert host(fit.status).tolist() == [[0, 0, Status.CONSTANT_Y]] * len(alphas)
+    A, root = np.column_stack([np.ones(300), X]), np.sqrt(weights.astype(float))
+    for i, alpha in enumerate(alphas):
+        q, r = np.linalg.qr(np.vstack([A * root[:, None], alpha**0.5 * np.eye(61)[1:]]))
+        params = np.linalg.solve(r, q[:300].T @ (Y * root).T).T
+        errors = root * (Y - params @ A.T) / (1 - (q[:300] ** 2).sum(1))
+        close(fit[i].params, params, 1e-4, 1e-6)
+        close(fit[i].loo_mse, (errors**2).sum(1) / np.count_nonzero(weights), 1e-4, 1e-9)
+
+
+def test_a_path_shares_one_decomposition(rng, monkeypatch):
+    X, y = realistic(rng, (), 50, 4)
+    expected = [linear_model.Ridge(alpha).fit(X, y).coef_ for alpha in (1, 2, 3)]
+    monkeypatch.delattr("manyfit._models.ridge_path.solve_ridge")
+    close(mf.ridge(X, y, [1, 2, 3]).params[:, 1:], expected)
+
+
+def test_trouble_on_a_path_touches_only_its_own_fits(xp, dtype, rng):
+    X, y = realistic(rng, (), 30, 2, dtype)
+    Y = np.stack([y, np.where(np.arange(30) == 3, np.inf, y)])
+    fit = xp.ridge(X, Y, np.array([1, -1, np.nan], dtype)[:, None])
+    assert host(fit.ok).tolist() == [[True, False], [False, False], [False, False]]
+    close(host(fit.params)[0, 0, 1:], linear_model.Ridge().fit(X, y).coef_, tolerance(dtype))
+    assert not host(xp.ridge(X * np.nan, y, np.array([1, 2, 3], dtype)).ok).any()
+
+
+def test_wide_fits_with_repeated_rows_and_a_negligible_penalty(xp, dtype, rng):
+    X, y = rng.normal(size=(6, 15)).astype(dtype), rng.normal(size=6).astype(dtype)
+    X[1] = X[0]
+    fit = xp.ridge(X, y, 1e-20, intercept=False)
+    assert host(fit.ok)
+    close(fit.params, np.linalg.pinv(X.astype(float), 1e-10) @ y, tolerance(dtype))
+    close(fit.rss, (y[0] - y[1]) ** 2 / 2, tolerance(dtype))

@@ -1,4 +1,4 @@
-"""Linear regression with complete statistics, in batch, on NumPy, JAX and CuPy."""
+"""Linear regression with complete statistics, in batch, on NumPy, JAX, CuPy and PyTorch."""
 
 import importlib as _importlib
 from typing import Any as _Any

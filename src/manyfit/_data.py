@@ -50,7 +50,7 @@ class Operand(NamedTuple):
         # Without its last bits, an integer is exact in a float of its own width.
         wide, last_bits = (xp.float64, 2047) if bits == 64 else (xp.float32, 255)
         rest = self.values & last_bits
-        top = xp.astype(self.values - rest, wide)
+        top = xp.astype(self.values ^ rest, wide)
         return high, xp.astype((top - xp.astype(high, wide)) + xp.astype(rest, wide), dtype)
 
 

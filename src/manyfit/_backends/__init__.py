@@ -1,6 +1,7 @@
 """Ways to run array code. Only this package and `_kernels` know one library from another."""
 
 import functools
+import importlib
 import math
 from typing import Any
 
@@ -11,11 +12,15 @@ from manyfit._backends import unrolled
 from manyfit._backends.base import Backend
 from manyfit._backends.on_numpy import NumpyBackend
 
-__all__ = ["NUMPY", "UNROLLED", "Backend", "backend_of", "is_foreign"]
+__all__ = ["NUMPY", "UNROLLED", "Backend", "backend_of", "is_foreign", "with_kernels"]
 
 NUMPY = NumpyBackend()
 UNROLLED = Backend(unrolled)
 UNROLLED.block_bytes = math.inf
+# Importing Numba takes as long as NumPy needs for some hundred calls of this many elements.
+FEWEST_FOR_NUMBA = 2**19
+# As in the `fast` extra. Another package may have brought an older one.
+OLDEST_NUMBA = (0, 63)
 _HOST_TYPES = (np.ndarray, np.generic, type(None))
 
 
@@ -25,6 +30,8 @@ def is_foreign(value: Any) -> bool:
 
 
 def _library(array: Any) -> str:
+    if compat.is_torch_array(array):
+        return "torch"
     return "jax" if compat.is_jax_array(array) else type(array).__module__.partition(".")[0]
 
 
@@ -51,11 +58,13 @@ def backend_of(first: Any = None, *others: Any) -> Backend:
         from manyfit._backends.on_cupy import CupyBackend
 
         return CupyBackend(device)
+    if libraries == ["torch"]:
+        return _torch(device)
     if libraries == ["array_api_strict"]:
         return _strict(device)
     raise TypeError(
-        f"{libraries[0]} arrays are not supported here: pass NumPy, JAX or CuPy arrays, "
-        "for example through numpy.from_dlpack"
+        f"{libraries[0]} arrays are not supported here: pass NumPy, JAX, CuPy or PyTorch "
+        "arrays, for example through numpy.from_dlpack"
     )
 
 
@@ -64,3 +73,24 @@ def _strict(device: Any) -> Backend:
     from manyfit._backends.on_strict import StrictBackend
 
     return StrictBackend(device)
+
+
+@functools.cache
+def _torch(device: Any) -> Backend:
+    from manyfit._backends.on_torch import TorchBackend
+
+    return TorchBackend(device)
+
+
+@functools.cache
+def _with_numba() -> Backend:
+    try:
+        version = importlib.import_module("numba").version_info.short
+    except ImportError:
+        return NUMPY
+    return NumpyBackend(("on_numba", "on_numpy")) if version >= OLDEST_NUMBA else NUMPY
+
+
+def with_kernels(elements: int) -> Backend:
+    """NumPy, with Numba's kernels if it is installed and the call is large enough."""
+    return _with_numba() if elements >= FEWEST_FOR_NUMBA else NUMPY

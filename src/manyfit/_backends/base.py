@@ -56,6 +56,11 @@ class Backend:
         """Whether its kernels read rows as they are stored, on one thread for each call."""
         return "on_numba" in self.kernels
 
+    @property
+    def float_for_integers(self) -> DType:
+        """The working precision if no argument holds floats."""
+        return self.default_float
+
     def budget(self, dtype: DType) -> float:
         """The number of elements in a block."""
         return self.block_bytes / (4 if dtype == self.float32 else 8)
@@ -206,10 +211,24 @@ class Backend:
         self._each(apply, range(count))
         return current[0]
 
+    def chosen(self, mask: Array, new: Tree, old: Tree) -> Tree:
+        """`apply_where` without an index: `new` under `mask`, and for what those fits share."""
+
+        def choose(new: Array, old: Array) -> Array:
+            shared = tuple(axis for axis in range(mask.ndim) if old.shape[axis] == 1)
+            where = self.xp.any(mask, axis=shared, keepdims=True)
+            return self.xp.where(where[(..., *[None] * (old.ndim - mask.ndim))], new, old)
+
+        return tree_map(choose, new, old)
+
     # Instructions to a compiler
 
     def stop_gradient(self, values: Tree) -> Tree:
         return values
+
+    def is_differentiated(self, *results: Array) -> bool:
+        """Within a `tangent`, False if the derivatives of these results will not be used."""
+        return True
 
     def barrier(self, values: Tree) -> Tree:
         """`values`, which a compiler has to compute once and keep."""

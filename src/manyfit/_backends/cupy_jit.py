@@ -17,7 +17,7 @@ from manyfit._backends.unrolled import UFUNCS
 BLOCK = 128
 
 
-def compiled(function: Callable[..., Any], device: bool = True) -> Any:
+def compiled(function: Any, device: bool = True) -> Any:
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         return jit.rawkernel(mode="numpy", device=device)(function)
 

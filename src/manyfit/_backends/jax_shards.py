@@ -48,12 +48,11 @@ def _own(spec: Spec, like: Any) -> PartitionSpec:
 
 def by_device(function: Callable[..., Any], mesh: Any, spec: Spec, *trees: Any) -> Any:
     """`function(*trees)`, which each device runs on its own fits."""
-    arrays, structure = jax.tree.flatten(trees)
-    likes = structure.unflatten(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in arrays)
+    likes = tree_map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), trees)
     specs = jax.tree.map(lambda a: _own(spec, a), (trees, jax.eval_shape(function, *likes)))
     return jax.shard_map(
         function,
-        mesh=mesh_of(arrays) or mesh,
+        mesh=mesh_of(leaves(trees)) or mesh,
         in_specs=specs[0],
         out_specs=specs[1],
         check_vma=False,

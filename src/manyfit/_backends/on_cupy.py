@@ -1,6 +1,7 @@
 """CuPy: generated kernels, and otherwise the eager plan, on the device that holds the data."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import array_api_compat.cupy
@@ -16,6 +17,14 @@ class CupyBackend(Backend):
 
     def __init__(self, device: Any) -> None:
         super().__init__(array_api_compat.cupy, device)
+        self._stream: Any = contextlib.nullcontext()
+
+    @classmethod
+    def on_stream(cls, number: int, stream: Any) -> "CupyBackend":
+        """For another library's memory and stream, which `immediately` makes current."""
+        backend = cls(cupy.cuda.Device(number))
+        backend._stream = cupy.cuda.Stream.from_external(stream)
+        return backend
 
     def run(
         self, function: Callable[..., Tree], options: Any, ndim: int | None, *trees: Any
@@ -30,5 +39,7 @@ class CupyBackend(Backend):
     def to_host(self, values: Array) -> Any:
         return cupy.asnumpy(values)
 
-    def immediately(self) -> Any:
-        return self.device
+    @contextlib.contextmanager
+    def immediately(self) -> Iterator[None]:
+        with self.device, self._stream:
+            yield

@@ -14,15 +14,16 @@ from jax import lax
 from manyfit._backends import jax_transforms, pytrees
 from manyfit._backends.base import Backend, Reduction, neutral_of, unravel
 from manyfit._backends.blocks import assembled_shape, shared_key
-from manyfit._backends.jax_segments import sum_in_lanes
 from manyfit._backends.jax_shards import mesh_of
 from manyfit._backends.jax_stored import Stored, cut
+from manyfit._backends.segments import sum_in_lanes
 from manyfit._data import Index
 from manyfit._tree import Array, DType, Shape, Tree, tree_map
 
 # An axis of up to this many entries is unrolled, and XLA then fuses its sum with other work.
 SHORT_AXIS = 6
 WORD = 32
+_sum_in_lanes = jax.jit(sum_in_lanes, static_argnums=(0, 1, 4))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -211,15 +212,10 @@ class JaxBackend(Backend):
     def apply_where(
         self, mask: Array, function: Callable[[Index], Tree], result: Tree, size: float
     ) -> Tree:
-        def choose(old: Array, new: Array) -> Array:
-            shared = tuple(axis for axis in range(mask.ndim) if old.shape[axis] == 1)
-            chosen = jnp.any(mask, axis=shared, keepdims=True)
-            return jnp.where(jnp.expand_dims(chosen, range(mask.ndim, old.ndim)), new, old)
-
         if self.block_bytes == math.inf or not mask.ndim:
             return lax.cond(
                 jnp.any(mask),
-                lambda: self._vary(tree_map(choose, result, function(None))),
+                lambda: self._vary(self.chosen(mask, function(None), result)),
                 lambda: self._vary(result),
             )
         count, run = self.select(mask.reshape(-1), max(int(size), 1))
@@ -274,7 +270,9 @@ class JaxBackend(Backend):
         if reduction == "sum":
             if jnp.issubdtype(values.dtype, jnp.floating):
                 rows = rows.astype(self.default_float)
-            reduce = sum_in_lanes if rows.dtype == self.float32 else jax.ops.segment_sum
+            reduce = jax.ops.segment_sum
+            if rows.dtype == self.float32:
+                reduce = functools.partial(_sum_in_lanes, self, reduce)
         return jnp.moveaxis(reduce(rows, codes, count), 0, -1).astype(values.dtype)
 
     def matmul(self, a: Array, b: Array) -> Array:

@@ -86,7 +86,7 @@ def _reduction(merge: Callable[..., Unrolled], neutral: Any = None) -> Callable[
     return call
 
 
-def _rearranging(function: Callable[..., Any]) -> Callable[..., Unrolled]:
+def _rearranging(function: Any) -> Callable[..., Unrolled]:
     def call(values: Unrolled, *arguments: Any, **options: Any) -> Unrolled:
         return Unrolled(function(values.entries, *arguments, **options), values.dtype)
 
@@ -101,7 +101,7 @@ def _joining(function: Callable[..., Any]) -> Callable[..., Unrolled]:
     return call
 
 
-def _constant(function: Callable[..., Any]) -> Callable[..., Unrolled]:
+def _constant(function: Any) -> Callable[..., Unrolled]:
     return lambda *arguments, **options: asarray(function(*arguments, **options))
 
 
@@ -131,7 +131,7 @@ def take_along_axis(values: Unrolled, places: Unrolled, axis: int) -> Unrolled:
 def _place_of(extreme: Callable[..., Unrolled]) -> Callable[..., Unrolled]:
     def call(values: Unrolled, axis: int, keepdims: Any = False) -> Unrolled:
         values = moveaxis(values, axis, -1)
-        found = equal(values, extreme(values, -1, True)) | not_equal(values, values)
+        found = logical_or(equal(values, extreme(values, -1, True)), not_equal(values, values))
         places = min(where(found, arange(values.shape[-1]), values.shape[-1]), -1, keepdims)
         return moveaxis(places, -1, axis) if keepdims else places
 
@@ -150,7 +150,7 @@ OPERATORS = (
     ("lt", "less", "<"), ("le", "less_equal", "<="), ("gt", "greater", ">"),
     ("ge", "greater_equal", ">="), ("eq", "equal", "=="), ("ne", "not_equal", "!="),
     ("neg", "negative", "-"), ("invert", "invert", "~"), ("mod", "remainder", "%"),
-    ("floordiv", "floor_divide", "//"),
+    ("xor", "bitwise_xor", "^"), ("floordiv", "floor_divide", "//"),
 )  # fmt: skip
 
 for _python, _name, _ in OPERATORS:

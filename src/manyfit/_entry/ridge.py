@@ -6,14 +6,16 @@ import numpy as np
 
 from manyfit import _linalg as la
 from manyfit._backends import Backend
-from manyfit._data import Data, Model
+from manyfit._data import Data
 from manyfit._entry.execute import execute, labels_of
 from manyfit._inputs.arguments import argument, complete
 from manyfit._inputs.arrays import on_backend
 from manyfit._inputs.labels import check_pairs
+from manyfit._inputs.options import boolean
 from manyfit._inputs.problem import prepare
 from manyfit._inputs.shapes import check_broadcast
-from manyfit._models.ridge import RidgeSolution, solve_ridge
+from manyfit._models.ridge import RidgeSolution, Ridging, solve_ridge
+from manyfit._models.ridge_path import solve_path, suits
 from manyfit._models.wide_ridge import solve_wide_ridge
 from manyfit._results.base import with_ndim
 from manyfit._results.ridge_fit import RidgeFit
@@ -29,12 +31,16 @@ def ridge(
     intercept: bool = True,
     nan_policy: str = "propagate",
     axis: int = -1,
+    loo: bool = True,
 ) -> RidgeFit:
     """Minimise RSS + `alpha` times the sum of the squared slopes. The options are those of `ols`.
 
     Columns are penalised as given, and the intercept is not. `alpha` broadcasts with the batch.
     For `alpha > 0` nothing is aliased and p may exceed n, at the cost of the smaller side. With
-    `alpha` 0, the fit is that of `ols`.
+    `alpha` 0, the fit is that of `ols`. A path of penalties on one design shares one
+    decomposition.
+
+    :param loo: False skips the pass over the rows that `loo_mse` needs.
 
     >>> import manyfit as mf
     >>> mf.ridge([1, 2, 3, 4, 5], [2, 3, 5, 4, 8], [0, 3, 16]).params[:, 1]
@@ -53,16 +59,15 @@ def ridge(
     )
     check_pairs([*problem.labelled, (penalty, None)])
     alpha = on_backend(problem.backend, penalty.operand, model.dtype).values
-    # Where alpha is known not to be 0, the code for that need not be compiled.
     known = isinstance(penalty.values, np.ndarray) and bool((penalty.values > 1e-30).all())
-    return execute(problem, _ridge, (model, not known), RidgeFit, labels_of(problem), alpha)
+    options = Ridging(model, boolean("loo", loo), not known)
+    return execute(problem, _ridge, options, RidgeFit, labels_of(problem), alpha)
 
 
-def _ridge(
-    backend: Backend, options: tuple[Model, bool], data: Data, _: None, alpha: Array
-) -> RidgeSolution:
-    model = options[0]
+def _ridge(backend: Backend, options: Ridging, data: Data, _: None, alpha: Array) -> RidgeSolution:
+    model = options.model
     alpha = with_ndim(la.cast(alpha, model.dtype), alpha.ndim, data.ndim)
     if data.p > data.n:
         return solve_wide_ridge(backend, options, data, alpha)
-    return solve_ridge(backend, model, data, alpha)
+    solver = solve_path if suits(backend, model, data, alpha) else solve_ridge
+    return solver(backend, options, data, alpha)

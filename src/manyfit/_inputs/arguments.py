@@ -108,6 +108,8 @@ def _ragged(name: str) -> ValueError:
 def _from_array(name: str, value: Any) -> Argument:
     if hasattr(value, "nnz") or hasattr(value, "nse"):
         raise TypeError(f"{name} is sparse: convert it to a dense array, as with {name}.toarray()")
+    if "sparse" in str(getattr(value, "layout", "")):
+        raise TypeError(f"{name} is sparse: convert it to a dense tensor, with {name}.to_dense()")
     sample = value._meta if is_lazy(value) else value
     for library in libraries_of(sample) & _WITHOUT_UNITS.keys():
         if getattr(sample, "unit", getattr(sample, "units", None)) is not None:

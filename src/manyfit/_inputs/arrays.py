@@ -106,7 +106,9 @@ def _float_bits(dtype: DType) -> int:
 
 def working_dtype(backend: Backend, dtypes: Iterable[DType]) -> DType:
     bits = max(map(_float_bits, dtypes))
-    return backend.float32 if 0 < bits <= 32 else backend.default_float
+    if not bits:
+        return backend.float_for_integers
+    return backend.float32 if bits <= 32 else backend.default_float
 
 
 def on_backend(backend: Backend, operand: Operand, dtype: DType) -> Operand:

@@ -9,15 +9,9 @@ import importlib
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from manyfit._backends import NUMPY, Backend
-from manyfit._backends.on_numpy import NumpyBackend
+from manyfit._backends import NUMPY, Backend, with_kernels
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-# Importing Numba takes as long as NumPy needs for some hundred calls of this many elements.
-FEWEST_FOR_NUMBA = 2**19
-# As in the `fast` extra. Another package may have brought an older one.
-OLDEST_NUMBA = (0, 63)
 
 
 @functools.cache
@@ -60,15 +54,6 @@ def per_fit(function: Function) -> Function:
     return cast(Function, call)
 
 
-@functools.cache
-def _with_numba() -> Backend:
-    try:
-        version = importlib.import_module("numba").version_info.short
-    except ImportError:
-        return NUMPY
-    return NumpyBackend(("on_numba", *NUMPY.kernels)) if version >= OLDEST_NUMBA else NUMPY
-
-
 def for_size(backend: Backend, elements: int) -> Backend:
     """The back end for a call of that size. Earlier calls never matter, so results repeat."""
-    return _with_numba() if backend is NUMPY and elements >= FEWEST_FOR_NUMBA else backend
+    return with_kernels(elements) if backend is NUMPY else backend

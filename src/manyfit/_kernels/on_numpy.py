@@ -58,9 +58,14 @@ def shifted(backend: Backend, blocks: Sequence[Shifted], ones: bool) -> Array | 
     if len(blocks) == 1 and not ones and first.shape[-2] == 1:
         return None
     width = ones + sum([values.shape[-2] for values, _ in blocks])
-    columns = np.empty(
-        (*(_batch(blocks) if first.ndim > 2 else ()), width, first.shape[-1]), first.dtype
-    )
+    batch, n = _batch(blocks) if first.ndim > 2 else (), first.shape[-1]
+    if first.shape[-2] >= SHORT_AXIS and first.strides[-2] == first.itemsize:
+        # Many columns keep their layout, as transposing them would cost as much as a product.
+        columns = np.empty((*batch, n, width), first.dtype).mT
+        columns[..., :ones, :], ndim = 1, len(batch)
+        _fill(columns, blocks, ones, (*range(ndim), ndim + 1, ndim))
+        return columns
+    columns = np.empty((*batch, width, n), first.dtype)
     if ones:
         columns[..., 0, :] = 1
     _fill(columns, blocks, ones)

@@ -7,7 +7,7 @@ one of them over all its rows.
 import copy
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, Self
 
 from manyfit import _linalg as la
@@ -148,7 +148,7 @@ def ranges(rows: Rows) -> tuple[Ranges, Ranges]:
     """Of [1, X] and of y."""
     xp = rows.backend.xp
 
-    def of(parts: list[Any], ones: bool) -> Ranges:
+    def of(parts: Sequence[Any], ones: bool) -> Ranges:
         values = columns.shifted(rows.backend, [(high, None) for high, _ in parts], ones)
         value, negated = rows.largest(values), rows.largest(-values)
         if rows.weights is None:
@@ -164,7 +164,7 @@ def doubled_products(rows: Rows, origins: Origins, scales: Scales) -> Sums:
     assert rows.y_parts is not None
     model, xp = rows.model, rows.backend.xp
 
-    def of(parts: list[Any], ones: bool, origin: Array | None, scale: Array) -> doubled.Doubled:
+    def of(parts: Sequence[Any], ones: bool, origin: Array | None, scale: Array) -> doubled.Doubled:
         return rows.whitened(
             doubled.scaled(rows.exactly(parts, ones, origin), rows.spread(1 / scale))
         )

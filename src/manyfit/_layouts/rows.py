@@ -5,7 +5,7 @@ Per-row arrays are (..., c, n): c columns of n rows. Per-fit arrays are (..., c)
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from manyfit import _linalg as la
@@ -28,13 +28,13 @@ class Rows:
         """`clean` zeroes NaN and infinities, for work whose derivative will be taken."""
         self.backend, self.model, self.n, self.data = backend, model, data.n, data
         #: The columns as they were given, each with what rounding it left over.
-        self.x_parts = [self._parts(operand) for operand in data.x]
+        self.x_parts = tuple(map(self._parts, data.x))
         self.y_parts = None if data.y is None else self._parts(data.y)
         weights = None if data.weights is None else self._parts(data.weights)[0]
         #: (..., 1, n), or None if all rows are retained.
         self.keep = self._retained(data, weights, present)
         if clean:
-            self.x_parts = [la.finite(parts) for parts in self.x_parts]
+            self.x_parts = la.finite(self.x_parts)
             self.y_parts, weights = la.finite((self.y_parts, weights))
         self._signed_weights = None if weights is None else self.masked(weights)
         #: (..., 1, n), 0 on removed rows, or None if all retained rows have weight 1.
@@ -61,6 +61,12 @@ class Rows:
         rows = copy.copy(self)
         for name in ("x_parts", "y_parts", "weights"):
             setattr(rows, name, self.backend.stop_gradient(getattr(self, name)))
+        return rows
+
+    def unmasked(self) -> Self:
+        """The same rows with none removed."""
+        rows = copy.copy(self)
+        rows.keep = None
         return rows
 
     # What differs for groups
@@ -215,7 +221,7 @@ class Rows:
             terms.append(self.apply(slopes, part))
         return self.y(origin) - sum(terms[1:], terms[0])
 
-    def exactly(self, parts: list[Parts], ones: bool, origin: Array | None) -> doubled.Doubled:
+    def exactly(self, parts: Sequence[Parts], ones: bool, origin: Array | None) -> doubled.Doubled:
         """Columns less their origin (..., c), as pairs. Removed rows are 0."""
         backend, xp = self.backend, self.backend.xp
         high = columns.shifted(backend, [(values, None) for values, _ in parts], ones)

@@ -96,7 +96,8 @@ def row_tangents(rows: Rows, data: Data, tangents: Data, solution: Solution) -> 
     rr = rows.dot(_total(moved, moved, reweighted), residuals)
 
     zz = None
-    if change.x is not None or change.weights is not None:
+    wanted = rows.backend.is_differentiated(design.basis, response.effects)
+    if wanted and (change.x is not None or change.weights is not None):
         z, slopes = rows.apply(basis, rows.x(design.origin)), basis[..., first:, :]
         half = _total(
             None if change.x is None else rows.weighted(rows.apply(slopes, change.x)),

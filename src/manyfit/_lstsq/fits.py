@@ -10,6 +10,7 @@ from manyfit._layouts.groups import Grouping, GroupRows, Groups
 from manyfit._layouts.merge import Partial
 from manyfit._layouts.rows import Rows
 from manyfit._layouts.windows import Windows
+from manyfit._lstsq import shared_derivative
 from manyfit._lstsq.derivative import row_tangents, solution_tangent
 from manyfit._lstsq.driver import least_squares
 from manyfit._lstsq.shared import SharedDesign
@@ -45,9 +46,11 @@ def _dense_tangent(
     tangents: tuple[Data, Array | None],
 ) -> Solution:
     data = split = arguments[0]
+    shared = shared_derivative.suits(data, tangents[0], solution)
     if 1 < data.p <= MOST_SEPARATE_COLUMNS and batch_of(data.x) == solution.response.status.shape:
         split = data._replace(x=tuple(column for operand in data.x for column in operand.columns()))
-    sums = row_tangents(Rows(backend, model, split, clean=True), data, tangents[0], solution)
+    function = shared_derivative.shared_tangents if shared else row_tangents
+    sums = function(Rows(backend, model, split, clean=True), data, tangents[0], solution)
     return solution_tangent(backend, solution, sums, tangents[1])
 
 

@@ -78,6 +78,8 @@ class Solution(NamedTuple):
     counts: Counts
     sandwich: Sandwich | None = None
     absorbed: Absorbed | None = None
+    #: Whether there were weights, once `uniform` has filled in their logarithms.
+    weighted: Array | None = None
 
     @property
     def intercept(self) -> bool:
@@ -86,6 +88,17 @@ class Solution(NamedTuple):
     @property
     def ndim(self) -> int:
         return self.response.status.ndim
+
+    def uniform(self) -> "Solution":
+        """With the same arrays whether or not there were weights, as a loop's state needs."""
+        if self.weighted is not None:
+            return self
+        (nobs, logs, _), aliased = self.counts, self.design.aliased
+        xp = backend_of(aliased).xp
+        zeros = xp.zeros_like(aliased[..., 0], dtype=self.response.unit.dtype)
+        counts = Counts(nobs + la.cast(zeros, nobs.dtype), zeros if logs is None else logs + zeros)
+        weighted = xp.full_like(zeros, logs is not None, dtype=xp.bool)
+        return self._replace(counts=counts, weighted=weighted)
 
     def flagged(self, mask: Array, bit: int) -> "Solution":
         """The same, with a bit of the status set under `mask`."""

@@ -119,10 +119,13 @@ def _solution(
     """`usable` says which designs have a basis."""
     xp, (x_origin, y_origin) = backend.xp, sums.origins
     basis, effects, rss, yy = factor.basis, factor.effects, factor.rss, rounded(sums.yy)
-    if backend.differentiable:
+    logs = sums.counts.log_weights
+    if backend.differentiable and backend.may_hold(status):
         # A NaN that is stored would spoil the derivatives of all fits.
         answered = status & (VOID | NEEDS_DOUBLED) == 0
-        x_origin, y_origin = la.finite((x_origin, y_origin))
+        x_origin, y_origin, logs = tree_map(
+            lambda values: xp.where(xp.isfinite(values), values, 0.0), (x_origin, y_origin, logs)
+        )
         basis = xp.where(usable[..., None, None], basis, 0.0)
         params, effects = (xp.where(answered[..., None], v, 0.0) for v in (params, effects))
         rss, yy = (xp.where(answered, v, 0.0) for v in (rss, yy))
@@ -141,5 +144,5 @@ def _solution(
     return Solution(
         Design(x_origin, basis, none if factor.live is None else ~factor.live),
         Response(y_origin, unit, params, effects, rss / yy, status),
-        Counts(sums.counts.nobs, la.finite(sums.counts.log_weights)),
+        Counts(sums.counts.nobs, logs),
     )

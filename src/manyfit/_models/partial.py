@@ -43,7 +43,7 @@ def _absorbed(backend: Backend, solution: Solution, k: int) -> Absorbed:
 
 def last_column_only(backend: Backend, solution: Solution) -> Solution:
     """Absorb all other columns. The basis is triangular, so the last one stands alone."""
-    design, response, counts, sandwich, _ = solution
+    design, response, counts, sandwich, *_ = solution
     if sandwich is not None:
         sandwich = sandwich._replace(root=la.norm(sandwich.root[..., -1])[..., None, None])
     params, effects = la.copy(response.params[..., -1:]), la.copy(response.effects[..., -1:])

@@ -1,11 +1,13 @@
 """Ridge regression: the solver with a penalty, and a pass for the leave-one-out errors."""
 
+import functools
 from typing import NamedTuple
 
 from manyfit import _linalg as la
 from manyfit._backends import Backend
 from manyfit._backends.base import at
 from manyfit._data import Data, Index, Model
+from manyfit._kernels import per_fit
 from manyfit._layouts.dense import Dense, row_block_length, row_loads, two_levels
 from manyfit._layouts.products import in_pairs, streams
 from manyfit._layouts.rows import Rows
@@ -17,15 +19,26 @@ from manyfit._models.projection import Correction, Projection, project, project_
 from manyfit._status import PUBLIC, RANK_DEFICIENT
 from manyfit._tree import Array, tree_map
 
+# Without the pass, RSS and the trace are differences of terms at most this much larger.
+MOST_CANCELLED = 8
+
+
+class Ridging(NamedTuple):
+    model: Model
+    #: Whether the leave-one-out errors are wanted.
+    loo: bool
+    #: Where alpha is known not to be 0, the code for that need not be compiled.
+    may_be_zero: bool
+
 
 class Errors(NamedTuple):
     """Sums over the rows, in the square of the response's unit."""
 
     rss: Array
-    leave_one_out: Array
+    leave_one_out: Array | None
     df: Array
     #: The number of rows that cannot be left out.
-    pivotal: Array
+    pivotal: Array | None
 
 
 class RidgeSolution(NamedTuple):
@@ -44,7 +57,8 @@ class RidgeSolution(NamedTuple):
     dependence: Array | None = None
 
 
-def solve_ridge(backend: Backend, model: Model, data: Data, alpha: Array) -> RidgeSolution:
+def solve_ridge(backend: Backend, options: Ridging, data: Data, alpha: Array) -> RidgeSolution:
+    model, errors = options.model, _errors if options.loo else _from_summary
     solution = solve(backend, model, data, alpha)
     design, response = solution[:2]
     effects = response.effects[..., int(model.intercept) :]
@@ -56,13 +70,13 @@ def solve_ridge(backend: Backend, model: Model, data: Data, alpha: Array) -> Rid
         shifted_params(design, response),
         response.unit,
         response.unexplained + la.dot(effects, effects),
-        backend.run_blocked(_errors, model, data.ndim, data, solution, alpha),
+        backend.run_blocked(errors, model, data.ndim, data, solution, alpha),
         solution.counts.nobs,
         response.status & PUBLIC | deficient,
     )
 
 
-def _sums(rows: Rows, found: Projection) -> Errors:
+def error_sums(rows: Rows, found: Projection) -> Errors:
     left_out = found.residuals / found.rest
     return Errors(
         rows.dot(rows.weighted(found.residuals), found.residuals),
@@ -78,12 +92,12 @@ def _plain(rows: Rows, solution: Solution, growth: Amplification) -> tuple[Error
     most = projection.limit(rows.backend, found.rest)
     pivotal = rows.count(projection.leverage_loss(rows, found, growth) > most)
     gains = rows.masked(1 / rows.backend.stop_gradient(found.rest))
-    return _sums(rows, found), pivotal, rows.dot(gains, gains)
+    return error_sums(rows, found), pivotal, rows.dot(gains, gains)
 
 
 @in_pairs
 def _exact(rows: Rows, solution: Solution, fix: Correction) -> Errors:
-    return _sums(rows, project_exactly(rows, solution, fix, True))
+    return error_sums(rows, project_exactly(rows, solution, fix, True))
 
 
 def _errors(backend: Backend, model: Model, data: Data, solution: Solution, alpha: Array) -> Errors:
@@ -117,3 +131,44 @@ def _errors(backend: Backend, model: Model, data: Data, solution: Solution, alph
     return Dense(backend, model, data, length, clean=True).map_fits(
         of_block, (solution, alpha), outer
     )
+
+
+@per_fit
+def _differences(backend: Backend, solution: Solution, alpha: Array) -> tuple[Array, Array, Array]:
+    """RSS and the trace of the hat matrix, and the fits in which too much of either cancels."""
+    xp, (design, response), first = backend.xp, solution[:2], int(solution.intercept)
+    root = la.sqrt(la.finite(xp.abs(alpha)))[..., None]
+    slopes, basis = (
+        response.params[..., first:] / response.unit[..., None] * root,
+        design.live_basis(),
+    )
+    rows, rank = (
+        basis[..., first:, :] * root[..., None],
+        la.cast(la.count(~design.aliased), root.dtype),
+    )
+    rss, df = response.unexplained - la.dot(slopes, slopes), rank - la.sum(la.dot(rows, rows))
+    # The solver raises a penalty that rounding would swallow. It takes nearly dependent columns.
+    scale = la.diagonal(basis)
+    rows = backend.stop_gradient(basis / xp.where(scale != 0, scale, 1.0)[..., None])
+    plain = la.largest(la.dot(rows, rows)) <= la.precision(xp, root.dtype).column_loss
+    passes = plain & (response.unexplained <= MOST_CANCELLED * rss) & (rank <= MOST_CANCELLED * df)
+    return rss, la.broadcast(df, rss.shape), response.answered & ~passes
+
+
+def _from_summary(
+    backend: Backend, model: Model, data: Data, solution: Solution, alpha: Array
+) -> Errors:
+    """Without a pass over the rows, except for fits that need one."""
+    rss, df, failed = la.map_statistic(
+        backend, functools.partial(_differences, backend), (solution, alpha), data.ndim, model.k**2
+    )
+
+    def redo(index: Index) -> tuple[Array, Array]:
+        errors = _errors(
+            backend, model._replace(axis=-1), *at(backend, index, (data, solution, alpha))
+        )
+        return errors.rss, errors.df
+
+    size = backend.budget(model.dtype) * backend.fallback_share / (model.k * (data.n + model.k))
+    rss, df = backend.apply_where(failed, redo, (rss, df), size)
+    return Errors(rss, None, df, None)

@@ -75,7 +75,7 @@ def _checked(
     if covariance.kind == "cluster" and scale.dtype != backend.float32:
         # Few clusters make the meat singular. Its rank is known, but more of it counts as noise.
         scale = backend.xp.where(regular, scale, scale * most**2)
-        regular = regular | (rank == meat.tally - 1)
+        regular = regular | (rank + 1 == meat.tally)
     failed = ~(passes & regular) & (response.unexplained > 0)
     failed = failed if pivotal is None else failed | (pivotal > 0)
     count = None if meat.tally is None else la.broadcast(meat.tally, failed.shape)

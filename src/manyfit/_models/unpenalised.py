@@ -8,7 +8,7 @@ from manyfit._data import Data, Model, Operand
 from manyfit._layouts.rows import Rows
 from manyfit._lstsq.fits import solve
 from manyfit._lstsq.solution import Design, shifted_params
-from manyfit._models.ridge import RidgeSolution, solve_ridge
+from manyfit._models.ridge import RidgeSolution, Ridging, solve_ridge
 from manyfit._status import RANK_DEFICIENT
 from manyfit._tree import Array, tree_map
 
@@ -46,14 +46,16 @@ def _independent(backend: Backend, model: Model, data: Data, nobs: Array) -> Arr
     )
 
 
-def solve_unpenalised(backend: Backend, model: Model, data: Data) -> RidgeSolution:
+def solve_unpenalised(backend: Backend, options: Ridging, data: Data) -> RidgeSolution:
+    model = options.model
     xp, (x,), first = backend.xp, data.x, int(model.intercept)
     rows, p = Rows(backend, model, data, clean=True), data.p
     data = data._replace(weights=Operand(rows.row_weights().mT))
     model = model._replace(omit=False, axis=-1, exact=(all(model.exact),) * data.n)
     places = _independent(backend, model, backend.stop_gradient(data), rows.counts().nobs)
     chosen = data._replace(x=_columns(backend, x, places))
-    fit = solve_ridge(backend, model, chosen, la.full(backend, (1,) * data.ndim, 0, model.dtype))
+    zero = la.full(backend, (1,) * data.ndim, 0, model.dtype)
+    fit = solve_ridge(backend, options._replace(model=model), chosen, zero)
     selection = la.cast(places[..., None, :] == la.arange(backend, p)[:, None], model.dtype)
 
     def spread(values: Array) -> Array:

@@ -5,36 +5,28 @@ import math
 from manyfit import _linalg as la
 from manyfit._backends import Backend
 from manyfit._backends.base import at
-from manyfit._data import Data, Index, Model, Operand
+from manyfit._data import Data, Index
 from manyfit._layouts.dense import row_loads
 from manyfit._layouts.products import heaviest_row
 from manyfit._layouts.rows import Rows
-from manyfit._lstsq.check import least_penalty
-from manyfit._lstsq.fits import solve
 from manyfit._lstsq.solution import Design, unshift
-from manyfit._models.graded import graded
-from manyfit._models.ridge import Errors, RidgeSolution
+from manyfit._models.dual import solve_dual
+from manyfit._models.ridge import Errors, RidgeSolution, Ridging
 from manyfit._models.unpenalised import solve_unpenalised
 from manyfit._status import CONSTANT_Y, INVALID, NONFINITE, RANK_DEFICIENT, TOO_FEW_ROWS, VOID
 from manyfit._tree import Array, batch_shape, tree_map
 
-# Each step multiplies the error by the square of eps times the condition number.
-REFINEMENTS = 2
 
-
-def solve_wide_ridge(
-    backend: Backend, options: tuple[Model, bool], data: Data, alpha: Array
-) -> RidgeSolution:
-    """The second option says whether any `alpha` may be 0."""
+def solve_wide_ridge(backend: Backend, options: Ridging, data: Data, alpha: Array) -> RidgeSolution:
     return backend.run_blocked(_wide, options, data.ndim, data, alpha)
 
 
-def _wide(backend: Backend, options: tuple[Model, bool], data: Data, alpha: Array) -> RidgeSolution:
-    model, may_be_zero = options
+def _wide(backend: Backend, options: Ridging, data: Data, alpha: Array) -> RidgeSolution:
+    model = options.model
 
     def of_block(data: Data, alpha: Array) -> RidgeSolution:
-        fit = _wide_block(backend, model, data, alpha)
-        if not may_be_zero:
+        fit = _wide_block(backend, options, data, alpha)
+        if not options.may_be_zero:
             return fit
 
         def unshared(fit: RidgeSolution) -> RidgeSolution:
@@ -42,7 +34,7 @@ def _wide(backend: Backend, options: tuple[Model, bool], data: Data, alpha: Arra
             return tree_map(lambda a: la.broadcast(a, (*batch, *a.shape[len(batch) :])), fit)
 
         def redo(index: Index) -> RidgeSolution:
-            own = solve_unpenalised(backend, model, at(backend, index, data))
+            own = solve_unpenalised(backend, options, at(backend, index, data))
             return unshared(own._replace(status=own.status | at(backend, index, fit.status) * 0))
 
         fit = unshared(fit._replace(dependence=backend.xp.zeros_like(fit.params)))
@@ -53,31 +45,8 @@ def _wide(backend: Backend, options: tuple[Model, bool], data: Data, alpha: Arra
     return backend.map_blocks(of_block, (data, alpha), loads, model.dtype)
 
 
-def _multipliers_and_slopes(
-    backend: Backend, x: Array, y: Array, basis: Array, alpha: Array
-) -> tuple[Array, Array, Array]:
-    """m = (X Xᵀ + alpha I)⁻¹ y for a y of length 1, Xᵀ m, and whether that agrees with m."""
-
-    def inverse(values: Array) -> Array:
-        # Rounding errors cancel between the entries only if all of them see the same ones. A
-        # compiler would compute the inner product afresh for each, and round differently.
-        return backend.barrier(la.matvec(basis, backend.barrier(la.matvec(basis.mT, values))))
-
-    def missed(slopes: Array) -> Array:
-        return explained - la.cross(x.mT, slopes[..., None, :])[..., 0]
-
-    multipliers = inverse(y)
-    slopes, explained = backend.barrier(la.matvec(x, multipliers)), y - alpha * multipliers
-    # Xᵀ m cancels in columns that are much larger than the rest, which the fitted values show.
-    for _ in range(REFINEMENTS):
-        slopes = backend.barrier(slopes + la.matvec(x, inverse(missed(slopes))))
-    miss, terms = missed(slopes), slopes * la.sqrt(la.dot(x, x))
-    limits = la.precision(backend.xp, x.dtype)
-    most = (limits.column_loss * limits.eps) ** 2 * (1 + la.dot(terms, terms))
-    return multipliers, slopes, la.dot(miss, miss) <= most
-
-
-def _wide_block(backend: Backend, model: Model, data: Data, alpha: Array) -> RidgeSolution:
+def _wide_block(backend: Backend, options: Ridging, data: Data, given: Array) -> RidgeSolution:
+    model = options.model
     xp, raw, rows = backend.xp, Rows(backend, model, data), Rows(backend, model, data, clean=True)
     origins, counts = backend.stop_gradient(heaviest_row(rows)), raw.counts()
     x, y = rows.x(origins.x)[..., int(model.intercept) :, :], rows.y(origins.y)
@@ -100,21 +69,9 @@ def _wide_block(backend: Backend, model: Model, data: Data, alpha: Array) -> Rid
         filler = backend.stop_gradient(la.norm(la.norm(x)) / math.sqrt(data.n))[..., None]
         filler, empty = xp.where(filler > 0, filler, 1.0), la.sqrt(share)
         features = la.stack([x, filler[..., None] * empty])
-    features, turn = graded(backend, features)
-    blank = Operand(la.full(backend, (*[1] * data.ndim, features.shape[-2], 1), 1, model.dtype))
-    on_rows = Model(False, False, model.dtype, (True,) * data.n)
-    dual = solve(backend, on_rows, Data((Operand(features),), blank), alpha)
-    basis, alpha = dual.design.live_basis(), la.finite(alpha)[..., None]
-
-    multipliers, slopes, settled = _multipliers_and_slopes(
-        backend, features, y if turn is None else la.matvec(turn.mT, y), basis, alpha
-    )
-    # The solver raises a penalty below the rounding of a whole row, which may hide small columns.
-    keep, limits = weights[..., 0, :] > 0, la.precision(xp, model.dtype)
-    raised = least_penalty(la.dot(features.mT, features.mT) * limits.aliasing**2) - alpha
-    resolved = settled & la.all(la.dot(basis, basis) * raised <= limits.eps * limits.column_loss)
-    if turn is not None:
-        multipliers, basis = la.matvec(turn, multipliers), la.matmul(turn, basis)
+    alpha = xp.where((given > 0) & (given < math.inf), given, 1.0)
+    basis, multipliers, slopes, resolved = solve_dual(backend, features, y, alpha)
+    keep, limits, alpha = weights[..., 0, :] > 0, la.precision(xp, model.dtype), alpha[..., None]
     shifted = slopes[..., : data.p] * unit[..., None]
     diagonal = whole = la.dot(basis, basis)
     pivotal = ~(whole > 0)
@@ -125,18 +82,18 @@ def _wide_block(backend: Backend, model: Model, data: Data, alpha: Array) -> Rid
     left_out = multipliers / xp.where(keep & (diagonal > 0), diagonal, 1.0)
     errors = Errors(
         la.dot(alpha * multipliers, alpha * multipliers),
-        la.dot(left_out, left_out),
+        la.dot(left_out, left_out) if options.loo else None,
         la.sum(xp.where(keep, 1 - alpha * diagonal, 0.0)),
-        la.count(keep & pivotal),
+        la.count(keep & pivotal) if options.loo else None,
     )
 
     finite = la.all(la.all(xp.isfinite(raw.whitened(raw.x(None)))))
     finite = finite & la.all(xp.isfinite(raw.y(None)))[..., 0]
-    status = dual.response.status & VOID | la.flag(~finite, NONFINITE)
+    status = la.flag(~(finite & xp.isfinite(given)), NONFINITE) | la.flag(given < 0, INVALID)
     status = status | la.flag(counts.nobs == 0, TOO_FEW_ROWS)
     if counts.negative_weights is not None:
         status = status | la.flag(counts.negative_weights > 0, INVALID)
-    deficient = (alpha[..., 0] == 0) | ~resolved
+    deficient = (given == 0) | ~resolved
     trouble = la.flag(size == 0, CONSTANT_Y) | la.flag(deficient, RANK_DEFICIENT)
     aliased = la.broadcast(deficient[..., None], (*deficient.shape, model.k))
     params = unshift(origins.x, shifted, origins.y)

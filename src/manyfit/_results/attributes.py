@@ -46,7 +46,7 @@ def attribute(name: str, doc: str, *, last: bool = False, whole: bool = False) -
     def get(self: Any) -> Array:
         if whole:
             self._require_all(name)
-        design, response, _, sandwich, _ = self._tree
+        design, response, _, sandwich, *_ = self._tree
         shared = sandwich is None and design.aliased.shape != response.params.shape
         return self._read(reading_of(name, last, response.params.shape[-1], shared))
 

@@ -62,6 +62,17 @@ class Fit(Result):
     def _anchor(self) -> Array:
         return self._tree.response.status
 
+    def _flatten(self) -> tuple[tuple[Any], Labels]:
+        return (self._tree.uniform(),), self._labels
+
+    @property
+    def _weighted(self) -> bool:
+        """False also if it cannot be known, as for a fit that was passed into a JAX transform."""
+        flag, backend = self._tree.weighted, self._backend
+        if flag is None:
+            return self._tree.counts.log_weights is not None
+        return backend.is_concrete(flag) and bool(backend.to_host(flag).any())
+
     @property
     def _dtype(self) -> DType:
         return self._tree.response.unit.dtype
@@ -144,12 +155,15 @@ class Fit(Result):
         noise = None
         if kind == "prediction":
             self._require_classic("a prediction interval")
-            if weights is None and self._tree.counts.log_weights is not None:
+            if weights is None and self._weighted:
                 raise ValueError(
                     "a prediction interval from a weighted fit needs weights for the new rows"
                 )
             noise = argument("weights", 1.0 if weights is None else weights)
-        reading = Reading(with_statistics, (prediction.predict_interval,), self._k + 2)
+        function = prediction.predict_interval
+        if weights is None and noise is not None:
+            function = prediction.interval_without_weights
+        reading = Reading(with_statistics, (function,), self._k + 2)
         return on_new_rows(
             self, reading, self._dtype, axis, self._new_rows(X, axis), tail_of(level), noise
         )

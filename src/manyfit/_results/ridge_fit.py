@@ -51,4 +51,7 @@ class RidgeFit(Result):
         return on_new_rows(self, Reading(ridge.predict, (), 2), self._tree.unit.dtype, axis, rows)
 
     def __repr__(self) -> str:
-        return describe(self, ", ".join(self.names), "params", "r2", "df_effective", "loo_mse")
+        shown = ["params", "r2", "df_effective", "loo_mse"][
+            : 3 + (self._tree.errors.pivotal is not None)
+        ]
+        return describe(self, ", ".join(self.names), *shown)

@@ -98,9 +98,7 @@ def summary(fit: Any) -> Summary:
         raise TypeError("summary needs values: return the fit from the JAX transform first")
     solution, method = fit._tree, fit._labels.method
     title = (
-        "Least squares"
-        if solution.counts.log_weights is None or method == "cluster"
-        else "Weighted least squares"
+        "Least squares" if not fit._weighted or method == "cluster" else "Weighted least squares"
     )
     if method != "classic":
         title += f" with {method} standard errors"

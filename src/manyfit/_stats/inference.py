@@ -30,7 +30,7 @@ class Statistics:
 
     def __init__(self, backend: Backend, solution: Solution, last: bool = False) -> None:
         self.backend, self.xp, self.solution = backend, backend.xp, solution
-        design, response, _, sandwich, _ = solution
+        design, response, _, sandwich, *_ = solution
         self.response, self.dtype = response, response.unit.dtype
         self.first = int(solution.intercept)
         self.design, self.coefficients = design, response.params

@@ -93,5 +93,14 @@ def predict_interval(
     return fit.unless(values - half, *gaps), fit.unless(values + half, *gaps)
 
 
+def interval_without_weights(
+    fit: Statistics, x: tuple[Operand, ...], tail: Array, weights: Operand | None
+) -> tuple[Array, Array]:
+    """For new observations of weight 1. A fit that turns out to be weighted has none."""
+    lower, upper = predict_interval(fit, x, tail, weights)
+    gaps = () if fit.solution.weighted is None else (fit.solution.weighted[..., None],)
+    return fit.unless(lower, *gaps), fit.unless(upper, *gaps)
+
+
 def nan_where(backend: Backend, gap: Array, values: Array) -> Array:
     return backend.xp.where(gap, math.nan, values)

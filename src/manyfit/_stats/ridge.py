@@ -40,6 +40,8 @@ def df_effective(backend: Backend, fit: RidgeSolution) -> Array:
 
 
 def loo_mse(backend: Backend, fit: RidgeSolution) -> Array:
+    if fit.errors.leave_one_out is None or fit.errors.pivotal is None:
+        raise AttributeError("loo_mse needs a pass over the rows: call ridge with loo=True")
     mean = fit.errors.leave_one_out / la.cast(backend.xp.maximum(fit.nobs, 1), fit.unit.dtype)
     return nan_where(
         backend, _void(backend, fit) | (fit.errors.pivotal > 0), mean * fit.unit * fit.unit

@@ -19,8 +19,10 @@ KERNEL = """
 
 
 @source.planner
-def _plan(function: Callable[..., Any], trees: Any, batch: Shape) -> tuple[Program, str]:
-    program, ndim = Program(function, trees, len(batch)), len(batch)
+def _plan(
+    function: Callable[..., Any], trees: Any, batch: Shape, differentiable: bool
+) -> tuple[Program, str]:
+    program, ndim = Program(function, trees, len(batch), differentiable), len(batch)
     return program, source.filled(
         KERNEL,
         [*numbered("size", ndim), *program.parameters, *numbered("r", len(program.outputs))],
@@ -37,7 +39,8 @@ def over_fits(backend: Any, function: Callable[..., Any], core: int, trees: Any)
     batch = joint_shape(*(array.shape[:ndim] for array in arrays))
     if 0 in batch:
         return None
-    plan = _plan(function, source.described(backend, trees, ndim), tuple(min(n, 2) for n in batch))
+    trees, sizes = source.described(backend, trees, ndim), tuple(min(n, 2) for n in batch)
+    plan = _plan(function, trees, sizes, backend.differentiable)
     if plan is None:
         return None
     (program, code), count = plan, math.prod(batch)

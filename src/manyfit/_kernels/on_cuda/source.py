@@ -1,5 +1,6 @@
 """Unrolling array code, and writing it out as the lines of a kernel."""
 
+import copy
 import dataclasses
 import functools
 import math
@@ -59,14 +60,18 @@ def described(backend: Backend, trees: Any, ndim: int) -> Any:
 class Program:
     """`function(backend, *trees)` for one fit. Its arrays are a0, a1, ... and r0, r1, ..."""
 
-    def __init__(self, function: Callable[..., Any], trees: Any, ndim: int) -> None:
+    def __init__(
+        self, function: Callable[..., Any], trees: Any, ndim: int, differentiable: bool = False
+    ) -> None:
+        backend = copy.copy(UNROLLED)
+        backend.differentiable = differentiable
         self.ndim, self._given = ndim, list[Unrolled]()
         inputs = [leaf for leaf in leaves(trees) if isinstance(leaf, Input)]
         plain = all(leaf.dtype.kind in "fiub" for leaf in inputs)
         if not plain or sum(math.prod(leaf.core) for leaf in inputs) > MOST_INPUTS:
             raise NotScalar
         with scalars.recording(), np.errstate(all="ignore"):
-            self._result = function(UNROLLED, *tree_map(self._load, trees))
+            self._result = function(backend, *tree_map(self._load, trees))
         known = {id(array): i for i, array in enumerate(self._given)}
         self._passed = [known.get(id(array)) for array in leaves(self._result)]
         #: The results that are not one of the inputs.
@@ -93,7 +98,7 @@ class Program:
         every = ((v, output.dtype) for output in self.outputs for _, v in self.entries(output))
         return list(dict.fromkeys(every))
 
-    def entries(self, output: Unrolled) -> Iterator[tuple[Shape, Scalar]]:
+    def entries(self, output: Any) -> Iterator[tuple[Shape, Scalar]]:
         """Those of one fit, with their places."""
         return np.ndenumerate(output.entries[(*[0] * self.ndim, ...)])
 
