@@ -113,7 +113,42 @@ def shared_outputs(X, y, w):
     return flat([fit.params, fit.stderr, fit.r2])
 
 
+def panel_outputs(X, y, w):
+    X, y, w = X.reshape(24, 2), y.reshape(24), w.reshape(24)
+    factors, ways = (
+        (np.arange(24) // 4, np.arange(24) % 3),
+        (np.arange(24) // 6, np.arange(24) // 3),
+    )
+    fit = mf.ols(X, y, weights=w, absorb=factors, cov_type=mf.TwoWayCluster(*ways))
+    return flat([fit.params, fit.stderr, fit.r2, mf.residuals(X, y, weights=w, absorb=factors)])
+
+
+def time_outputs(X, y, w):
+    fit = mf.rolling(X[..., :1], y, halflife=5, weights=w)[:, 5:]
+    trend = mf.ols(
+        X, array_namespace(y).cumulative_sum(y, axis=-1) / 3 + y, weights=w, cov_type=mf.AR1()
+    )
+    return flat([fit.params, fit.stderr, fit.rss, trend.pvalue, mf.fama_macbeth(fit[0], 2).stderr])
+
+
+def row_outputs(X, y, w):
+    X, y, w, groups = X.reshape(24, 2), y.reshape(24), w.reshape(24), np.arange(24) % 2
+    fit = mf.grouped(X, y, groups, weights=w, weight_type="absolute")
+    found = fit.test(np.eye(3)[1], alternative="less")
+    return flat(
+        [
+            mf.residuals(X, y, groups, weights=w),
+            fit.predict(X, groups=groups),
+            found.pvalue,
+            fit.chi2_pvalue,
+        ]
+    )
+
+
 OUTPUTS = {
+    "panel": panel_outputs,
+    "time": time_outputs,
+    "rows": row_outputs,
     "path": path_outputs,
     "pairs": pair_outputs,
     "shared": shared_outputs,

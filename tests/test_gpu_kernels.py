@@ -75,6 +75,7 @@ def test_a_fit_and_each_statistic_are_a_few_kernels(threads, rng, monkeypatch):
     X, y = realistic(rng, (9,), 40, 3)
     expected = mf.ols(X, y)
     names = [name for name, value in vars(mf.Fit).items() if hasattr(value, "statistic")]
+    names = [name for name in names if name not in ("r2_within", "chi2_pvalue")]
     expected = [getattr(expected, name) for name in names]
     monkeypatch.setattr("manyfit._backends.NUMPY", threads)
     fit = mf.ols(X, y)

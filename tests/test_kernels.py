@@ -17,6 +17,7 @@ from manyfit._backends.on_numpy import NumpyBackend
 from manyfit._data import Data, Model, Operand, Origins, Sums
 from manyfit._layouts import columns, products, windows
 from manyfit._layouts.dense import Dense
+from manyfit._layouts.discounted import recurrence
 from manyfit._layouts.groups import Grouping, Groups
 from manyfit._linalg import cholesky, doubled
 from manyfit._tree import leaves, tree_map
@@ -167,6 +168,20 @@ def test_windows(taken, rng, dtype, window, trouble):
     assert taken == {"window_products"}
 
 
+@pytest.mark.numba
+def test_recurrence(taken, rng, dtype):
+    values, factors = (
+        rng.normal(size=(3, 2, 900)).astype(dtype),
+        rng.choice([0, 0.9, 1, 1], (1, 1, 900)).astype(dtype),
+    )
+    values[0, 0, 5] = np.nan
+    same(
+        *(recurrence(backend, values, factors) for backend in (NUMBA, REFERENCE)),
+        8 * np.finfo(dtype).eps,
+    )
+    assert taken == {"recurrence"}
+
+
 def normal_equations(rng, fits, k, dtype):
     rows = rng.normal(size=(fits, k + 1, 5 * k + 5))
     return Sums.of(Origins(), (rows @ rows.mT).astype(dtype), None)[1:4]
@@ -214,7 +229,7 @@ def test_each_library_s_gram_and_solve(xp, rng, shape, scaled):
 def test_public_calls_reach_every_kernel(taken, rng):
     X, y = realistic(rng, (40,), 30, 2)
     X[0, :, 1], y[1] = X[0, :, 0] + 1e-6 * X[0, :, 1], 3.0
-    mf.ols(X, y), mf.ols(X[1], y), mf.rolling(X, y, 9)
+    mf.ols(X, y), mf.ols(X[1], y), mf.rolling(X, y, 9), mf.rolling(X, y, halflife=9)
     mf.grouped(X.reshape(-1, 2), y.ravel(), np.arange(y.size) // 30)
     assert taken == set(sys.modules["manyfit._kernels.on_numba"].__all__)
 

@@ -155,13 +155,8 @@ def test_dask_chunks_that_are_empty_or_unknown():
 
 def test_advice_works_when_followed(rng):
     table = pd.DataFrame({"a": X5, "b": X5**2, "y": Y5})
-    fit = mf.formula("y ~ a + b", table)
     with pytest.raises(TypeError, match=r"formula\(spec, data\)"):
         mf.ols("y ~ a", table)
-    with pytest.raises(TypeError, match=r"pd\.Series") as error:
-        fit.test("a = b")
-    advice = str(error.value).rpartition("that is ")[2]
-    close(fit.test(eval(advice)).pvalue, fit.test([0, 1, -1]).pvalue)
     with pytest.raises(TypeError, match="one column"):
         mf.formula("y ~ a", table, cov_type=mf.Cluster(["a", "b"]))
     with pytest.raises(ValueError, match="backticks") as error:

@@ -94,3 +94,23 @@ def test_diagnostic_and_coefficient_plots(plt, rng):
     ]
     with pytest.raises(ValueError, match="index one fit"):
         mf.plot.diagnostics(diagnostics)
+
+
+def test_pictures_of_windows_and_of_a_few_groups(panel):
+    plt = pytest.importorskip("matplotlib.pyplot")
+    panel = panel.assign(t=np.arange(120).astype("M8[D]"), g=panel.g.replace("a", "$a^$"))
+    windows = mf.formula("y ~ x", panel[::-1], on="t", window="30D")
+    (line,) = mf.plot.coefficients(windows).axes[1].lines
+    close(line.get_ydata(), windows.params[::-1, 1])
+    series = mf.rolling(panel.x.to_numpy(), np.stack([panel.y, panel.w]), 30)[1, 50:]
+    figure = mf.plot.coefficients(series)
+    assert figure.axes[1].lines[0].get_xdata()[0] == 50 and figure.axes[1].collections
+    for fit in (mf.formula("y ~ x", panel, by="g", window=9), mf.formula("y ~ x", panel, by="g")):
+        figure = mf.plot.coefficients(fit)
+        figure.canvas.draw()
+    assert [label.get_text() for label in figure.axes[0].get_yticklabels()] == ["$a^$", "b", "é"]
+    close(
+        [segment[:, 0] for segment in figure.axes[1].collections[0].get_segments()],
+        fit.conf_int()[:, 1],
+    )
+    plt.close("all")

@@ -149,3 +149,35 @@ def test_one_fit_larger_than_the_workers():
     assert fit.nobs == n and fit.ok
     close((fit.params - [0, 1, 0, 0, -2]) / fit.stderr, 0, atol=4.5)
     close(fit.stderr[1:], n**-0.5, 1e-3)
+
+
+def test_several_dimensions_dates_among_predictors_and_residuals(rng):
+    times = np.arange("2000-01", "2002-07", dtype="M8[M]").astype("M8[ns]")
+    y = xr.DataArray(
+        rng.normal(size=(30, 3, 4)),
+        {"time": times, "lat": [0, 30, 60]},
+        ("time", "lat", "lon"),
+        "t2m",
+    )
+    years, weights = (times - times[0]) / np.timedelta64(1, "D") / 365.25, np.cos(np.deg2rad(y.lat))
+    pooled = mf.xarray.line("time", y, ["time", "lat"], "year", weights=weights, min_obs=5)
+    expected = np.polyfit(
+        years.repeat(3), y.values.reshape(90, 4), 1, w=np.tile(weights, 30) ** 0.5
+    )
+    close(pooled.slope, expected[0])
+
+    enso = y.isel(lat=0, lon=0, drop=True) ** 2
+    X = xr.Dataset({"trend": y.time, "enso": enso})
+    fit = mf.xarray.ols(X, y, "time", "year", cov_type=mf.AR1())
+    params = np.linalg.lstsq(
+        A := np.column_stack([np.ones(30), years, enso]), y.values.reshape(30, 12)
+    )[0]
+    close(fit.params.sel(term="trend"), params[1].reshape(3, 4))
+    assert fit.time_unit == "year"
+    for cube in (y, y.chunk(lat=1, time=10)):
+        found = mf.xarray.residuals(X, cube, "time")
+        xr.testing.assert_allclose(found, y - (A @ params).reshape(y.shape))
+        assert found.name == "t2m" and (found.chunks is None) == (cube is y)
+    xr.testing.assert_allclose(
+        mf.xarray.residuals("time", y, ["lon", "time"]).mean(["time", "lon"]), 0 * weights
+    )

@@ -5,39 +5,45 @@ from typing import Any as _Any
 
 from manyfit._backends.threads import thread_limit
 from manyfit._dask.lazy import LazyResult
-from manyfit._entry.comparisons import compare, fdr
+from manyfit._entry.comparisons import compare, fama_macbeth, fdr
 from manyfit._entry.dense import line, ols, pearson
 from manyfit._entry.layouts import grouped, rolling
 from manyfit._entry.ridge import ridge
-from manyfit._formula.entry import diagnose, formula
-from manyfit._inputs.options import HAC, Cluster
+from manyfit._formula.entry import diagnose, formula, residuals
+from manyfit._inputs.options import AR1, HAC, Cluster, TwoWayCluster
 from manyfit._results.diagnostics import Diagnostics
 from manyfit._results.fit import Correlation, Fit, LineFit
 from manyfit._results.hypothesis import TestResult
+from manyfit._results.premia import FamaMacBeth
 from manyfit._results.ridge_fit import RidgeFit
 from manyfit._status import Status
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "AR1",
     "HAC",
     "Cluster",
     "Correlation",
     "Diagnostics",
+    "FamaMacBeth",
     "Fit",
     "LazyResult",
     "LineFit",
     "RidgeFit",
     "Status",
     "TestResult",
+    "TwoWayCluster",
     "compare",
     "diagnose",
+    "fama_macbeth",
     "fdr",
     "formula",
     "grouped",
     "line",
     "ols",
     "pearson",
+    "residuals",
     "ridge",
     "rolling",
     "thread_limit",

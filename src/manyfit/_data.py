@@ -105,6 +105,8 @@ class Model(NamedTuple):
     axis: int = -1
     #: A fit with fewer retained rows has no answer.
     min_obs: int = 1
+    #: "relative", "frequency" or "absolute".
+    weight_type: str = "relative"
 
     @property
     def k(self) -> int:
@@ -148,9 +150,11 @@ class Ranges(NamedTuple):
 
 class Counts(NamedTuple):
     nobs: Array
-    #: The sum of the logarithms of the weights, and how many are negative. None without weights.
+    #: The sum of the logarithms of the weights, and how many are invalid. None without weights.
     log_weights: Array | None = None
     negative_weights: Array | None = None
+    #: Empty, and not None, if the weights are absolute. JAX compiles for that difference.
+    absolute: tuple[()] | None = None
 
 
 class Sums(NamedTuple):

@@ -14,7 +14,7 @@ class Status(enum.IntFlag):
     NONFINITE = 1
     """An infinity, or a NaN that was not omitted. Everything is NaN."""
     INVALID = 2
-    """A negative weight or `alpha`, or a code out of range. Everything is NaN."""
+    """A negative weight or `alpha`, a fractional frequency, or a code out of range. All NaN."""
     RANK_DEFICIENT = 4
     """A column depends on earlier ones. Its statistics are NaN."""
     TOO_FEW_ROWS = 8
@@ -24,7 +24,9 @@ class Status(enum.IntFlag):
     FULL_LEVERAGE = 32
     """HC2 or HC3 met a row of leverage 1. Inference is NaN."""
     DEGENERATE_COV = 64
-    """A robust variance is only rounding noise. That term's inference is NaN."""
+    """A robust variance is negative, or only rounding noise. That term's inference is NaN."""
+    NOT_CONVERGED = 128
+    """Absorbing fixed effects failed. Everything is NaN."""
 
 
 # Plain integers, which take the dtype of the array they meet.
@@ -35,6 +37,7 @@ TOO_FEW_ROWS = Status.TOO_FEW_ROWS.value
 CONSTANT_Y = Status.CONSTANT_Y.value
 FULL_LEVERAGE = Status.FULL_LEVERAGE.value
 DEGENERATE_COV = Status.DEGENERATE_COV.value
+NOT_CONVERGED = Status.NOT_CONVERGED.value
 
 # The solver stores TOO_FEW_ROWS only for a fit with no answer at all.
 VOID = NONFINITE | INVALID | TOO_FEW_ROWS

@@ -11,6 +11,7 @@ from manyfit._extras import require
 from manyfit._inputs.arguments import argument
 from manyfit._results.diagnostics import Diagnostics
 from manyfit._results.fit import Fit
+from manyfit._results.keys import Keys
 
 __all__ = ["coefficients", "diagnostics", "line"]
 
@@ -18,7 +19,7 @@ plt = require("matplotlib.pyplot", "plot")
 
 # Users' names are text, even with dollar signs in them.
 _PLAIN = {"parse_math": False, "usetex": False}
-_MOST_HISTOGRAMS = 24
+_MOST_PANELS, _MOST_SERIES, _MOST_INTERVALS = 24, 8, 30
 
 
 def _host(values: Any) -> Any:
@@ -138,14 +139,16 @@ def diagnostics(diagnostics: Diagnostics) -> Any:
 def coefficients(fit: Fit, *, level: float = 0.95, ax: Any = None) -> Any:
     """One fit's coefficients with their intervals, as axes.
 
-    For a batch, returns a figure with a histogram of each coefficient, for up to 24 of them.
+    For a batch, returns a figure with a panel for each coefficient, for up to 24 of them. It shows
+    rolling fits against time with their bands, up to 30 other fits as named intervals, and more
+    than that as a histogram.
     """
     if not isinstance(fit, Fit):
         raise TypeError(f"pass a Fit that is in memory, not {type(fit).__name__}")
     k = len(fit.names)
     params = _host(fit.params if hasattr(fit, "params") else fit.slope).reshape(-1, k)  # type: ignore[attr-defined]
     if fit.shape:
-        return _histograms(fit.names[:_MOST_HISTOGRAMS], params)
+        return _batch(fit, params, level)
     ax = ax or plt.subplots(figsize=(6, 1.2 + 0.4 * k), layout="constrained")[1]
     ax.axvline(0, color="0.5", linestyle=":", linewidth=1)
     ax.hlines(range(k), *_host(fit._interval("conf_int", level)).T, "C0")
@@ -155,23 +158,85 @@ def coefficients(fit: Fit, *, level: float = 0.95, ax: Any = None) -> Any:
     return ax
 
 
-def _histograms(names: tuple[str, ...], params: Any) -> Any:
-    across = min(len(names), 3 if len(names) != 4 else 2)
+def _batch(fit: Fit, params: Any, level: float) -> Any:
+    keys, names = fit._labels.keys or Keys.numbered(fit.shape), fit.names[:_MOST_PANELS]
+    places = [at.ravel() for at in keys.places]
+    columns = {
+        name: c if isinstance(c, np.ndarray) else c.to_numpy()
+        for name, c in keys.columns(places).items()
+    }
+    time, times = keys.time, None
+    if isinstance(time, int):
+        # Without a time column, windows are numbered within their series.
+        times, time = (places[time], "position")
+        columns.pop("fit" if len(places) == 1 else f"fit_{keys.time}", None)
+    elif time is not None:
+        times = columns.pop(time)
+    labels = np.array(
+        [", ".join(map(str, key)) for key in zip(*columns.values(), strict=True)]
+        or [""] * len(params)
+    )
+    in_time = times is not None and len(np.unique(times)) > 1 and len(set(labels)) <= _MOST_SERIES
+    named = not in_time and len(params) <= _MOST_INTERVALS
+
+    across = 1 if in_time else min(len(names), 3 if len(names) != 4 else 2)
+    height = 1.0 + 0.28 * len(params) if named else 2.5
     down = -(-len(names) // across)
-    figure = plt.figure(figsize=(3.2 * across, 2.5 * down), layout="constrained")
+    figure = plt.figure(
+        figsize=(8 if in_time else 3.2 * across, height * down), layout="constrained"
+    )
+    ends = (
+        _host(fit._interval("conf_int", level)).reshape(*params.shape, 2)
+        if in_time or named
+        else None
+    )
     for i, name in enumerate(names):
-        ax, values = figure.add_subplot(down, across, i + 1), params[:, i]
-        values = values[np.isfinite(values)]
-        if values.size:
-            # A few wild fits would squeeze all the others into one bar.
-            low, middle, high = np.quantile(values, [0.002, 0.5, 0.998], method="nearest")
-            margin = 0.05 * (high - low) + 1e-5 * abs(middle)
-            ax.hist(
-                values, int(np.clip(values.size**0.5, 5, 60)), range=(low - margin, high + margin)
-            )
-            ax.axvline(middle, color="C3", linewidth=1.2)
-            ax.set_xlabel(f"median {middle:.4g}")
+        ax = figure.add_subplot(
+            down, across, i + 1, sharex=figure.axes[0] if in_time and i else None
+        )
         ax.set_title(name, **_PLAIN)
-        ax.locator_params("x", nbins=4)
-        ax.set_ylabel("fits" if i % across == 0 else "")
+        if in_time:
+            _against_time(ax, times, labels, params[:, i], ends[:, i], legend=not i)  # type: ignore[index]
+            ax.set_xlabel(str(time) if i == len(names) - 1 else "", **_PLAIN)
+        elif named:
+            ax.axvline(0, color="0.5", linestyle=":", linewidth=1)
+            ax.hlines(range(len(params)), *ends[:, i].T, "C0")  # type: ignore[index]
+            ax.plot(params[:, i], range(len(params)), "oC0", markersize=4)
+            ax.set_yticks(
+                range(len(params)), labels if i % across == 0 else [""] * len(params), **_PLAIN
+            )
+            ax.set(ylim=(len(params) - 0.5, -0.5), xlabel=f"{100 * level:g}% interval")
+        else:
+            _histogram(ax, params[np.isfinite(params[:, i]), i])
+            ax.set_ylabel("fits" if i % across == 0 else "")
     return figure
+
+
+def _against_time(ax: Any, times: Any, labels: Any, values: Any, ends: Any, legend: bool) -> None:
+    lines, series = [], list(dict.fromkeys(labels))
+    for label in series:
+        own = np.flatnonzero((labels == label) & (times == times))
+        own = own[np.argsort(times[own], kind="stable")]
+        lines += ax.plot(times[own], values[own], linewidth=1.2)
+        ax.fill_between(
+            times[own], *ends[own].T, color=lines[-1].get_color(), alpha=0.2, linewidth=0
+        )
+    if np.isfinite(ends).any():
+        # The first few windows have bands that would flatten all the rest.
+        low, high = np.nanquantile(ends[:, 0], 0.02), np.nanquantile(ends[:, 1], 0.98)
+        if high > low:
+            ax.set_ylim(low - 0.25 * (high - low), high + 0.25 * (high - low))
+    if legend and len(series) > 1:
+        for entry in ax.legend(lines, series, frameon=False, ncols=min(len(series), 4)).get_texts():
+            entry.set(**_PLAIN)
+
+
+def _histogram(ax: Any, values: Any) -> None:
+    if values.size:
+        # A few wild fits would squeeze all the others into one bar.
+        low, middle, high = np.quantile(values, [0.002, 0.5, 0.998], method="nearest")
+        margin = 0.05 * (high - low) + 1e-5 * abs(middle)
+        ax.hist(values, int(np.clip(values.size**0.5, 5, 60)), range=(low - margin, high + margin))
+        ax.axvline(middle, color="C3", linewidth=1.2)
+        ax.set_xlabel(f"median {middle:.4g}")
+    ax.locator_params("x", nbins=4)

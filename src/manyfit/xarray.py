@@ -1,21 +1,23 @@
 """Fits along a named dimension. Coordinates are kept, and Dask arrays stay lazy."""
 
 import datetime
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from manyfit._entry import dense
+from manyfit._entry import residuals as on_arrays
 from manyfit._extras import require
 from manyfit._inputs.arguments import argument
 from manyfit._inputs.arrays import table_library
-from manyfit._inputs.options import HAC, Cluster, CovType
+from manyfit._inputs.options import Cluster, CovType, lags_of, ways_of, with_ways
 from manyfit._results.attributes import read_together
 from manyfit._results.fit import Fit
 from manyfit._results.frames import MODEL_COLUMNS
 
-__all__ = ["line", "ols", "pearson"]
+__all__ = ["line", "ols", "pearson", "residuals"]
 
 xr, pd = require("xarray", "xarray"), require("pandas", "xarray")
 
@@ -25,7 +27,7 @@ _YEARS_PER_UNIT = {"year": 1, "decade": 10}
 _DAYS_PER_YEAR = {"360_day": 360, "noleap": 365, "365_day": 365, "all_leap": 366, "366_day": 366}
 
 
-def _labelled(name: str, value: Any, y: Any, dim: Hashable) -> Any:
+def _labelled(name: str, value: Any, y: Any, dim: Any) -> Any:
     """A DataArray from one, from the name of a coordinate of y, or from values along `dim`."""
     if isinstance(value, xr.Dataset):
         return value.to_dataarray("_column")
@@ -37,6 +39,8 @@ def _labelled(name: str, value: Any, y: Any, dim: Hashable) -> Any:
         return y[value]
     if value is None or isinstance(value, xr.DataArray):
         return value
+    if isinstance(dim, list):
+        raise TypeError(f"with several dimensions to fit along, {name} must be a DataArray")
     most = 2 if name in ("X", "covariates") else 1
     ndim = len(value.shape) if hasattr(value, "shape") else np.ndim(value)
     if not 1 <= ndim <= most:
@@ -109,13 +113,17 @@ def _days(values: Any) -> tuple[Any, Any]:
 class _Call:
     """Named arrays as positional ones, with the same batch axes and then `dim`."""
 
-    def __init__(self, y: Any, dim: Hashable, cov_type: CovType, **given: Any) -> None:
+    def __init__(self, y: Any, dim: Any, cov_type: CovType, **given: Any) -> None:
         if not isinstance(y, xr.DataArray):
             raise TypeError(f"y must be a DataArray, not {type(y).__name__}")
-        given |= {"y": y, "clusters": getattr(cov_type, "codes", None)}
+        given |= {"y": y} | {f"clusters{i}": way.codes for i, way in enumerate(ways_of(cov_type))}
+        self.along = along = dim if isinstance(dim, list) else [dim]
+        if len(along) > 1 and lags_of(cov_type) is not None:
+            raise ValueError("HAC and AR1 follow one dimension in time: pass a single dim")
+        dim = along[0] if len(along) == 1 else along
         named = {name: _labelled(name, v, y, dim) for name, v in given.items() if v is not None}
         for name, array in named.items():
-            if dim not in array.dims:
+            if not along or not (all if name == "y" else any)(d in array.dims for d in along):
                 raise ValueError(
                     f"{name} has no dimension {dim!r}: its dimensions are {array.dims}"
                 )
@@ -126,9 +134,11 @@ class _Call:
         except ValueError as error:
             raise ValueError(f"the coordinates of {', '.join(named)} differ: {error}") from error
 
-        times = next((a.indexes[dim] for a in self.arrays.values() if dim in a.indexes), None)
+        times = next(
+            (a.indexes[along[0]] for a in self.arrays.values() if along[0] in a.indexes), None
+        )
         in_time = times is not None and times.inferred_type not in ("string", "mixed-integer")
-        if isinstance(cov_type, HAC) and in_time and not times.is_monotonic_increasing:  # type: ignore[union-attr]
+        if lags_of(cov_type) is not None and in_time and not times.is_monotonic_increasing:  # type: ignore[union-attr]
             order = times.argsort(kind="stable")  # type: ignore[union-attr]
             self.arrays = {name: array.isel({dim: order}) for name, array in self.arrays.items()}
 
@@ -142,33 +152,49 @@ class _Call:
             if name in ("X", "covariates")
         }
         dims = [d for name, a in named.items() for d in a.dims if d != self.columns.get(name)]
-        self.dim, self.dims = dim, [d for d in dict.fromkeys([*y.dims, *dims]) if d != dim]
-        self.cov_type = cov_type
-        if isinstance(cov_type, Cluster):
-            self.cov_type = Cluster(self["clusters"], cov_type.num_groups)
+        self.dims = [d for d in dict.fromkeys([*y.dims, *dims]) if d not in along]
+        self.sizes = [y.sizes[d] for d in along]
+        ways = [
+            Cluster(self[f"clusters{i}"], w.num_groups) for i, w in enumerate(ways_of(cov_type))
+        ]
+        self.cov_type = with_ways(cov_type, ways)
 
     def __getitem__(self, name: str) -> Any:
         if name not in self.arrays:
             return None
-        array, dims = self.arrays[name], [*self.dims, self.dim]
+        array, dims = self.arrays[name], [*self.dims, *self.along]
         if name in self.columns:
             dims.append(self.columns[name])
         array = array.transpose(*(d for d in dims if d in array.dims))
         present = array.data
         if "_mask" in array.coords:
             present = np.ma.MaskedArray(present, array["_mask"].data)
-        return present[tuple(slice(None) if d in array.dims else None for d in dims)]
+        present = present[tuple(slice(None) if d in array.dims else None for d in dims)]
+        if len(self.along) == 1:
+            return present
+        lead, columns = (
+            present.shape[: len(self.dims)],
+            present.shape[len(self.dims) + len(self.along) :],
+        )
+        return np.broadcast_to(present, (*lead, *self.sizes, *columns)).reshape(
+            *lead, math.prod(self.sizes), *columns
+        )
+
+    def coordinates(self, dims: Sequence[Hashable]) -> dict[Hashable, Any]:
+        # A scalar coordinate, as a selection leaves, gives way to the dimension of its name.
+        return {
+            name: coord.variable
+            for array in self.arrays.values()
+            for name, coord in array.coords.items()
+            if set(coord.dims) <= set(dims)
+            and (name not in dims or name in coord.dims)
+            and name != "_mask"
+        }
 
     def dataset(
         self, result: Any, names: Sequence[str], terms: Sequence[str] = (), **attributes: Any
     ) -> Any:
-        # A scalar coordinate, as a selection leaves, gives way to the dimension of its name.
-        coords = {
-            name: coord.variable
-            for array in self.arrays.values()
-            for name, coord in array.coords.items()
-            if set(coord.dims) <= set(self.dims) and (name not in self.dims or name in coord.dims)
-        }
+        coords = self.coordinates(self.dims)
         if clash := {*coords, *self.dims} & {*names, *(["term", *_PER_TERM] if terms else [])}:
             raise ValueError(
                 f"the coordinates {sorted(map(str, clash))} have the names of results: rename them"
@@ -187,10 +213,31 @@ class _Call:
         return xr.Dataset(variables, coords, attributes)
 
 
+def _design(X: Any, y: Any, dim: Any, unit: str | None) -> tuple[Any, dict[str, Any]]:
+    """X with its dates as time since the earliest, and attributes that say so."""
+    if isinstance(X, xr.Dataset):
+        dated = [name for name, array in X.items() if _may_hold_dates(array)]
+        if len(dated) > 1 or (unit is not None and not dated):
+            raise ValueError(f"time_unit is for one variable of dates, but X has {len(dated)}")
+        elapsed, attributes = _elapsed(X[dated[0]], unit) if dated else (None, {})
+        return X.assign(dict.fromkeys(dated, elapsed)), attributes
+    if not isinstance(y, xr.DataArray):
+        return X, {}
+    return _elapsed(_labelled("x" if unit else "X", X, y, dim), unit)
+
+
+def _may_hold_dates(array: Any) -> bool:
+    return array.dtype.kind in "MmO"
+
+
+def _model_columns(weight_type: str) -> tuple[str, ...]:
+    return (*MODEL_COLUMNS, "chi2_pvalue") if weight_type == "absolute" else MODEL_COLUMNS
+
+
 def line(
     x: Any,
     y: Any,
-    dim: Hashable,
+    dim: Hashable | list[Hashable],
     time_unit: str | None = None,
     *,
     covariates: Any = None,
@@ -198,12 +245,16 @@ def line(
     intercept: bool = True,
     nan_policy: str = "propagate",
     cov_type: CovType = "classic",
+    weight_type: str = "relative",
+    min_obs: int | None = None,
 ) -> Any:
     """`manyfit.line` along `dim`, as a Dataset with a variable for each attribute.
 
     `x` may be the name of a coordinate of `y`. Dates need `time_unit`: `"day"`, `"year"` or
     `"decade"`. They count from the earliest, and durations from 0. A year has 365.25 days unless
     the calendar has years of a fixed length. The Dataset's attributes record this.
+
+    If `dim` is a list, each fit takes the values along all of those dimensions.
     """
     attributes: dict[str, Any] = {}
     if isinstance(y, xr.DataArray):
@@ -212,53 +263,100 @@ def line(
     fit = dense.line(
         call["x"], call["y"], call["covariates"],
         weights=call["weights"], intercept=intercept, nan_policy=nan_policy, cov_type=call.cov_type,
+        weight_type=weight_type, min_obs=min_obs,
     )  # fmt: skip
     terms = (*fit.names[:-1], str(x.name or "x")) if covariates is None else ()
-    return call.dataset(fit, (*_SLOPE, "intercept", "r", *MODEL_COLUMNS), terms, **attributes)
+    return call.dataset(
+        fit, (*_SLOPE, "intercept", "r", *_model_columns(weight_type)), terms, **attributes
+    )
 
 
 def ols(
     X: Any,
     y: Any,
-    dim: Hashable,
+    dim: Hashable | list[Hashable],
+    time_unit: str | None = None,
     *,
     weights: Any = None,
     intercept: bool = True,
     nan_policy: str = "propagate",
     cov_type: CovType = "classic",
+    weight_type: str = "relative",
+    min_obs: int | None = None,
 ) -> Any:
     """`manyfit.ols` along `dim`, as a Dataset whose parameters lie along `"term"`.
 
     The predictors are the variables of a Dataset `X`, or lie along the last dimension of a
-    DataArray `X` that `y` lacks. If there is none, `X` is one predictor.
+    DataArray `X` that `y` lacks. If there is none, `X` is one predictor. One of them may hold
+    dates, which need `time_unit` as in `line`.
     """
+    X, attributes = _design(X, y, dim, time_unit)
     call = _Call(y, dim, cov_type, X=X, weights=weights)
     fit = dense.ols(
         call["X"], call["y"],
         weights=call["weights"], intercept=intercept, nan_policy=nan_policy, cov_type=call.cov_type,
+        weight_type=weight_type, min_obs=min_obs,
     )  # fmt: skip
     design, column, terms = call.arrays["X"], call.columns["X"], fit.names
     if column in design.coords or (column is None and design.name is not None):
         names = [design.name] if column is None else design[column].values
         terms = (*terms[: int(intercept)], *map(str, names))
-    return call.dataset(fit, MODEL_COLUMNS, terms)
+    return call.dataset(fit, _model_columns(weight_type), terms, **attributes)
 
 
 def pearson(
     x: Any,
     y: Any,
-    dim: Hashable,
+    dim: Hashable | list[Hashable],
     *,
     covariates: Any = None,
     weights: Any = None,
     nan_policy: str = "propagate",
+    weight_type: str = "relative",
+    min_obs: int | None = None,
 ) -> Any:
     """`manyfit.pearson` along `dim`, as a Dataset. A correlation with dates needs no unit."""
     if isinstance(y, xr.DataArray):
         x = _labelled("x", x, y, dim)
-        x = _elapsed(x, "day" if x.dtype.kind in "MmO" else None)[0]
+        x = _elapsed(x, "day" if _may_hold_dates(x) else None)[0]
     call = _Call(y, dim, "classic", x=x, covariates=covariates, weights=weights)
     result = dense.pearson(
-        call["x"], call["y"], call["covariates"], weights=call["weights"], nan_policy=nan_policy
-    )
+        call["x"], call["y"], call["covariates"], weights=call["weights"], nan_policy=nan_policy,
+        weight_type=weight_type, min_obs=min_obs,
+    )  # fmt: skip
     return call.dataset(result, ("r", "pvalue", "log_pvalue", "nobs", "status", "ok"))
+
+
+def residuals(
+    x: Any,
+    y: Any,
+    dim: Hashable | list[Hashable],
+    time_unit: str | None = None,
+    *,
+    weights: Any = None,
+    intercept: bool = True,
+    nan_policy: str = "propagate",
+    weight_type: str = "relative",
+    min_obs: int | None = None,
+) -> Any:
+    """`y` less its fit on `x` along `dim`, as a DataArray like `y`.
+
+    `x` is what `ols` takes as `X`. Dates need no unit, as the residuals do not depend on it.
+    """
+    if isinstance(y, xr.DataArray):
+        x = (
+            x
+            if isinstance(x, xr.Dataset)
+            else _labelled("x" if np.ndim(x) == 1 else "X", x, y, dim)
+        )
+        dated = any(map(_may_hold_dates, x.values() if isinstance(x, xr.Dataset) else [x]))
+        x = _design(x, y, dim, time_unit or ("day" if dated else None))[0]
+    call = _Call(y, dim, "classic", X=x, weights=weights)
+    found = on_arrays.residuals(
+        call["X"], call["y"], None, None, -1, None, weights=call["weights"], intercept=intercept,
+        nan_policy=nan_policy, weight_type=weight_type, min_obs=min_obs,
+    )  # fmt: skip
+    dims, found = [*call.dims, *call.along], found.reshape(*found.shape[:-1], *call.sizes)
+    return xr.DataArray(found, call.coordinates(dims), dims, y.name, y.attrs).transpose(
+        ..., *y.dims
+    )

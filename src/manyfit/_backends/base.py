@@ -165,6 +165,20 @@ class Backend:
     def loop(self, count: Any, body: Callable[[Any, Tree], Tree], state: Tree) -> Tree:
         return functools.reduce(lambda state, step: body(step, state), range(count), state)
 
+    def iterate(self, most: int, step: Callable[[Tree], tuple[Tree, Array]], state: Tree) -> Tree:
+        """Repeat `step`, which gives the next state and whether to go on, at most `most` times."""
+        for _ in range(most):
+            state, going = step(state)
+            if not self.may_hold(going, wait=True):
+                break
+        return state
+
+    def solve_linear(
+        self, product: Callable[[Array], Array], solve: Callable[[Array], Array], values: Array
+    ) -> Array:
+        """`solve(values)`, which undoes a symmetric `product`, and has that derivative."""
+        return solve(values)
+
     def scan(self, body: Callable[[Any, Any], Any], state: Any, steps: Any) -> Any:
         """What `body(state, step)` gives beside the next state, along the first axis of `steps`."""
         outputs = []

@@ -174,6 +174,18 @@ class JaxBackend(Backend):
             return super().loop(count, body, state)
         return lax.fori_loop(0, count, lambda i, s: self._vary(body(i, s)), self._vary(state))
 
+    def iterate(self, most: int, step: Callable[[Tree], tuple[Tree, Array]], state: Tree) -> Tree:
+        def body(carry: Any) -> Any:
+            return self._vary((*step(carry[0]), carry[2] + 1))
+
+        start = self._vary((state, jnp.array(True), jnp.array(0)))
+        return lax.while_loop(lambda carry: carry[1] & (carry[2] < most), body, start)[0]
+
+    def solve_linear(
+        self, product: Callable[[Array], Array], solve: Callable[[Array], Array], values: Array
+    ) -> Array:
+        return lax.custom_linear_solve(product, values, lambda _, b: solve(b), symmetric=True)
+
     def scan(self, body: Callable[[Any, Any], Any], state: Any, steps: Any) -> Any:
         return lax.scan(lambda *both: self._vary(body(*both)), self._vary(state), steps)[1]
 

@@ -17,6 +17,8 @@ from manyfit._tree import Array, Shape, Tree
 SHORT_AXIS = 32
 # Below this many elements, the number of calls is all that matters.
 SMALL = 8192
+# Up to this many segments, many short series are summed fastest by a matrix product.
+FEW_SEGMENTS = 128
 
 
 class NumpyBackend(Backend):
@@ -80,6 +82,16 @@ class NumpyBackend(Backend):
     def segment_reduce(
         self, values: Array, codes: Array, count: int, reduction: Reduction = "sum"
     ) -> Array:
+        if reduction == "max" and values.dtype.kind == "i" and values.size == codes.size:
+            np.maximum.at(largest := np.full(count, -1, values.dtype), codes, values.ravel())
+            return largest.reshape(*values.shape[:-1], count)
+        series = math.prod(values.shape[:-1])
+        if reduction == "sum" and values.dtype.kind == "f" and values.ndim > 2:
+            if count <= FEW_SEGMENTS <= series and codes.size <= SMALL // 4:
+                members = (codes[:, None] == np.arange(count)).astype(values.dtype)
+                return (values.reshape(series, -1) @ members).reshape(*values.shape[:-1], count)
+            sums = self.segment_reduce(values.reshape(series, codes.size), codes, count)
+            return sums.reshape(*values.shape[:-1], count)
         if reduction != "sum" or values.ndim != 2 or codes.size < 4 * len(values):
             return super().segment_reduce(values, codes, count, reduction)
         sums = np.empty((len(values), count), values.dtype)
@@ -87,8 +99,8 @@ class NumpyBackend(Backend):
         if codes.size >= SMALL and np.count_nonzero(codes[1:1025] != codes[:1024]) < 128:
             starts = np.flatnonzero(np.concat([[True], codes[1:] != codes[:-1]]))
             values, codes = np.add.reduceat(values, starts, -1), codes[starts]
-        for total, series in zip(sums, values, strict=True):
-            total[...] = np.bincount(codes, series, count)
+        for total, terms in zip(sums, values, strict=True):
+            total[...] = np.bincount(codes, terms, count)
         return sums
 
     def sum(self, values: Array) -> Array:

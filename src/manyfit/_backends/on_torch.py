@@ -13,7 +13,7 @@ import torch
 from manyfit._backends import torch_namespace, with_kernels
 from manyfit._backends.base import Backend, Reduction, neutral_of
 from manyfit._backends.segments import sum_in_lanes
-from manyfit._backends.torch_autograd import Anywhere, Call, Product, is_plain
+from manyfit._backends.torch_autograd import Anywhere, Call, Inverse, Product, is_plain
 from manyfit._data import Index
 from manyfit._tree import Array, Tree, leaves, tree_map
 
@@ -123,6 +123,18 @@ class TorchBackend(Backend):
         return not (wait or mask.is_cpu) or bool(
             mask.any() if is_plain(mask) else Anywhere.apply(mask)
         )
+
+    def solve_linear(
+        self, product: Callable[[Array], Array], solve: Callable[[Array], Array], values: Array
+    ) -> Array:
+        if self.blocked:
+            return solve(values)
+        # Each of Newton's steps, which are 0, makes one more order of derivatives exact.
+        solution = Inverse.apply(solve, values)
+        for _ in range(2):
+            missed = values - product(solution)
+            solution = solution + Inverse.apply(solve, missed - missed.detach())
+        return solution
 
     def _true_places(self, mask: Array) -> Array:
         return mask.nonzero()[:, 0]

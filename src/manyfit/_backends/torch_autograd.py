@@ -25,7 +25,7 @@ def refilled(skeleton: Any, arrays: Sequence[Any]) -> Any:
     return tree_map(lambda _: next(remaining), skeleton)
 
 
-class Anywhere(Function):
+class Anywhere(Function):  # type: ignore[misc]
     """Whether a mask holds anywhere, also across `vmap`, where one value must serve all."""
 
     @staticmethod
@@ -41,7 +41,7 @@ class Anywhere(Function):
         return Anywhere.apply(mask), None
 
 
-class Product(Function):
+class Product(Function):  # type: ignore[misc]
     """`a @ b` and its derivatives at full precision, whatever autocast and TF32 are set to."""
 
     generate_vmap_rule = True
@@ -71,6 +71,28 @@ class Product(Function):
     def jvp(context: Any, a_change: Array, b_change: Array) -> Array:
         a, b = context.saved_tensors
         return Product.apply(a_change, b) + Product.apply(a, b_change)
+
+
+class Inverse(Function):  # type: ignore[misc]
+    """A symmetric linear function, which is its own derivative."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(solve: Callable[[Array], Array], values: Array) -> Array:
+        return solve(values).detach()
+
+    @staticmethod
+    def setup_context(context: Any, inputs: Any, output: Array) -> None:
+        context.solve = inputs[0]
+
+    @staticmethod
+    def backward(context: Any, pull: Array) -> tuple[None, Array]:
+        return None, Inverse.apply(context.solve, pull)
+
+    @staticmethod
+    def jvp(context: Any, _: None, change: Array) -> Array:
+        return Inverse.apply(context.solve, change)
 
 
 class Call:
@@ -123,7 +145,7 @@ class Call:
             return {i: c for i, c in enumerate(changes) if c is not None and pulls[i] is not None}
 
         zeros = {i: saved[i].new_zeros(()).expand_as(saved[i]) for i, w in enumerate(wanted) if w}
-        used, transposed = torch.func.vjp(linear, zeros) if pulled else ({}, None)
+        used, transposed = torch.func.vjp(linear, zeros)
         found = transposed({i: pulls[i] for i in used})[0] if used else {}
         return [found.get(i) for i in range(len(wanted))]
 
@@ -134,7 +156,7 @@ def _joined(like: Array, parts: Sequence[Array]) -> Array:
     return torch.cat(list(parts)) if len(like) > 1 else sum(parts[1:], parts[0])
 
 
-class ClosedForm(Function):
+class ClosedForm(Function):  # type: ignore[misc]
     """A `Call`, whose backward pass is the transpose of its tangent."""
 
     @staticmethod

@@ -2,16 +2,22 @@
 
 from typing import Any
 
+import numpy as np
+
 from manyfit import _linalg as la
 from manyfit._backends import Backend, backend_of
 from manyfit._data import Operand
+from manyfit._entry.dense import ols
 from manyfit._inputs.arguments import argument
 from manyfit._inputs.arrays import is_lazy, working_dtype
+from manyfit._inputs.options import HAC, whole_number
 from manyfit._inputs.shapes import check_broadcast, from_end
 from manyfit._lstsq.solution import Solution
 from manyfit._results.base import Labels, Reading, with_ndim
 from manyfit._results.fit import Fit
 from manyfit._results.hypothesis import TestResult
+from manyfit._results.keys import Keys
+from manyfit._results.premia import FamaMacBeth, Means
 from manyfit._stats.hypothesis import Test
 from manyfit._stats.inference import Statistics
 from manyfit._stats.multiple import benjamini_hochberg
@@ -37,19 +43,61 @@ def compare(small: Fit, big: Fit) -> TestResult:
             raise TypeError(f"{name} must be a Fit that is in memory, not {type(fit).__name__}")
         fit._require_classic("compare")
     check_broadcast(["small", "big"], [small.shape, big.shape])
+    absolute = [fit._tree.counts.absolute is not None for fit in (small, big)]
+    if absolute[0] != absolute[1]:
+        raise ValueError(
+            "only one of small and big has absolute weights: give both one weight_type"
+        )
     keys = [fit._labels.keys for fit in (small, big)]
-    if keys[0] and keys[1] and keys[0].frame.rows() != keys[1].frame.rows():
+    if (
+        keys[0]
+        and keys[1]
+        and keys[0].labelled
+        and keys[1].labelled
+        and keys[0].frame.rows() != keys[1].frame.rows()
+    ):
         raise ValueError("small and big have different keys, so their fits do not pair up")
     ndim = max(len(small.shape), len(big.shape))
     first, second = (with_ndim(fit._tree, len(fit.shape), ndim) for fit in (big, small))
     return TestResult(
         Fit(first, big._labels)._read(Reading(_nested, (), 4 * big._k**2), second),
-        Labels(method="F"),
+        Labels(method="chi-square" if absolute[0] else "F"),
     )
 
 
 def _nested(backend: Backend, big: Solution, small: Solution) -> Test:
     return nested_test(Statistics(backend, big), Statistics(backend, small))
+
+
+def fama_macbeth(fit: Fit, lags: int = 0) -> FamaMacBeth:
+    """The mean of each coefficient over the first batch axis, with its standard error.
+
+    Fits without an answer are left out, and so is a term in the fits that alias it. With `lags`,
+    the errors are those of `HAC(lags)`, for which the fits must be in the order of time.
+
+    >>> import manyfit as mf
+    >>> mf.fama_macbeth(mf.line([0, 1, 2], [[1, 2, 3], [0, 2, 4], [2, 5, 8]])).params.round(3)
+    array([1., 2.])
+    """
+    if not isinstance(fit, Fit):
+        raise TypeError(f"fit must be a Fit that is in memory, not {type(fit).__name__}")
+    if not fit.shape:
+        raise ValueError("fama_macbeth needs a batch of fits, one for each period")
+    backend, lags = fit._backend, whole_number("lags", lags, 0)
+    params = fit.slope[..., None] if fit._tree.has_covariates else fit.params  # type: ignore[attr-defined]
+    means = ols(
+        np.empty((len(fit), 0), np.int8),
+        params,
+        axis=0,
+        nan_policy="omit",
+        cov_type=HAC(lags) if lags else "classic",
+    )
+    nobs = la.count(backend.xp.moveaxis(~la.all(backend.xp.isnan(params)), 0, -1))
+    keys = fit[0]._labels.keys if len(fit) and len(fit.shape) > 1 else None
+    if keys is not None:
+        keys = None if keys.steps[:-1] else Keys(keys.shape[1:], keys.frames[1:], True)
+    labels = Labels(fit.names, None, means._labels.method, fit._labels.library, keys)
+    return FamaMacBeth(Means(means._tree, nobs), labels)
 
 
 def fdr(pvalues: Any, axis: int | None = None) -> Any:

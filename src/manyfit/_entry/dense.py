@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from manyfit._entry.execute import execute, labels_of
+from manyfit._entry.execute import absorbing, execute, labels_of
 from manyfit._inputs.arguments import argument
-from manyfit._inputs.options import HAC, CovType
+from manyfit._inputs.options import CovType, lags_of
 from manyfit._inputs.problem import in_time_order, prepare
+from manyfit._models.absorb import fit_absorbed
 from manyfit._models.partial import fit_partial
 from manyfit._models.robust import fit_dense
 from manyfit._results.diagnostics import Diagnostics
@@ -25,6 +26,9 @@ def ols(
     nan_policy: str = "propagate",
     cov_type: CovType = "classic",
     axis: int = -1,
+    weight_type: str = "relative",
+    min_obs: int | None = None,
+    absorb: Any = None,
 ) -> Fit:
     """Least squares of `y` (..., n) on `X` (..., n, p), for each index of the batch axes.
 
@@ -38,8 +42,14 @@ def ols(
     :param intercept: Whether to fit one. It is the first parameter.
     :param nan_policy: `"omit"` removes, for each fit, the rows with a NaN. Masked entries and
         nulls are always removed.
-    :param cov_type: `"classic"`, `"HC0"` to `"HC3"`, `HAC(lags)` or `Cluster(codes)`.
+    :param cov_type: `"classic"`, `"HC0"` to `"HC3"`, `HAC(lags)`, `AR1()`, `Cluster(codes)` or
+        `TwoWayCluster(a, b)`.
     :param axis: The observation axis of `y` and `weights`.
+    :param weight_type: With `"frequency"`, a weight is the number of times that its row was
+        observed. With `"absolute"`, it is 1 / σ², and standard errors do not depend on RSS.
+    :param min_obs: A fit with fewer retained rows is `TOO_FEW_ROWS`.
+    :param absorb: Integer codes (n,), or a tuple of them, for fixed effects that are fitted and
+        not reported. They take the intercept's place. A negative code removes its row.
 
     >>> import manyfit as mf
     >>> mf.ols([[1], [2], [3], [4], [5]], [[2, 3, 5, 4, 8], [9, 7, 8, 3, 1]]).params
@@ -49,7 +59,14 @@ def ols(
     problem = prepare(
         [argument("X", X)], None, y,
         weights=weights, intercept=intercept, nan_policy=nan_policy, cov_type=cov_type, axis=axis,
+        weight_type=weight_type, min_obs=min_obs, absorb=absorb,
     )  # fmt: skip
+    if problem.factors:
+        if not problem.model.exact:
+            raise ValueError(
+                "X has no columns beside the absorbed effects: call residuals for those"
+            )
+        return execute(problem, fit_absorbed, absorbing(problem), Fit, labels_of(problem))
     return execute(problem, fit_dense, (problem.model, problem.covariance), Fit, labels_of(problem))
 
 
@@ -63,6 +80,8 @@ def line(
     nan_policy: str = "propagate",
     cov_type: CovType = "classic",
     axis: int = -1,
+    weight_type: str = "relative",
+    min_obs: int | None = None,
 ) -> LineFit:
     """A straight line through `x` and `y`, both (..., n). The options are those of `ols`.
 
@@ -76,7 +95,7 @@ def line(
     problem = prepare(
         [] if covariates is None else [argument("covariates", covariates)], argument("x", x), y,
         weights=weights, intercept=intercept, nan_policy=nan_policy, cov_type=cov_type, axis=axis,
-        call="line({}{})",
+        weight_type=weight_type, min_obs=min_obs, call="line({}{})",
     )  # fmt: skip
     if problem.columns is not None and problem.data.x[-1].values.ndim > 1:
         # This table's columns are separate fits.
@@ -95,6 +114,8 @@ def pearson(
     weights: Any = None,
     nan_policy: str = "propagate",
     axis: int = -1,
+    weight_type: str = "relative",
+    min_obs: int | None = None,
 ) -> Correlation:
     """The correlation of `x` and `y`, which is partial with `covariates`. Shapes are as in `line`.
 
@@ -103,6 +124,7 @@ def pearson(
     <Correlation: r=0.892844, pvalue=0.0414242, nobs=5>
     """
     options: Any = {"weights": weights, "intercept": True, "nan_policy": nan_policy, "axis": axis}
+    options |= {"weight_type": weight_type, "min_obs": min_obs}
     options["call"], series = "pearson({}{})", argument("x", x)
     problem = prepare(
         [] if covariates is None else [argument("covariates", covariates)], series, y, **options
@@ -130,13 +152,14 @@ def diagnose(
     nan_policy: str = "propagate",
     cov_type: CovType = "classic",
     axis: int = -1,
+    weight_type: str = "relative",
 ) -> Diagnostics:
     problem = prepare(
         [argument("X", X)], None, y,
         weights=weights, intercept=intercept, nan_policy=nan_policy, cov_type=cov_type, axis=axis,
-        ordered=False, call="diagnose({}{})",
+        weight_type=weight_type, ordered=False, call="diagnose({}{})",
     )  # fmt: skip
-    problem, order = in_time_order(problem, "raise" if isinstance(cov_type, HAC) else "leave")
+    problem, order = in_time_order(problem, "leave" if lags_of(cov_type) is None else "raise")
     labels = labels_of(problem)._replace(axis=problem.model.axis)
     function = influence.diagnose if problem.n else influence.diagnose_no_rows
     result = execute(problem, function, (problem.model, problem.covariance), Diagnostics, labels)

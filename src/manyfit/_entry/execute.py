@@ -5,8 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 from manyfit._dask.graph import lazy_result
+from manyfit._extras import require
+from manyfit._inputs.labels import same_labels
 from manyfit._inputs.problem import Problem
+from manyfit._models.absorb import Absorbing
 from manyfit._results.base import Labels, Result
+from manyfit._results.keys import Keys
+from manyfit._tree import Shape
 
 
 @functools.lru_cache(maxsize=64)
@@ -22,9 +27,57 @@ def labels_of(problem: Problem, default: tuple[str, ...] | None = None) -> Label
     method = "classic" if covariance is None else covariance.kind
     if covariance is not None and method == "HAC":
         method = f"HAC({covariance.size})"
+    elif covariance is not None and covariance.second:
+        method = "two-way cluster"
     return Labels(
-        ("Intercept",) * model.intercept + names, problem.columns, method, problem.library
+        ("Intercept",) * (model.intercept and not problem.factors) + names,
+        problem.columns,
+        method,
+        problem.library,
     )
+
+
+def _keys(problem: Problem, shape: Shape, time_axis: int | None) -> Keys | None:
+    """The labels of a table of responses."""
+    frames: list[Any] = [None] * len(shape)
+    for y, place in problem.labelled:
+        labels = (
+            y.axes[-1 - (place.axis == -1)].labels
+            if y.name == "y" and y.library and len(y.shape) == 2
+            else None
+        )  # type: ignore[index,union-attr]
+        axis = -2 if time_axis == -1 else -1
+        if (
+            labels is not None
+            and len(labels) == shape[axis]
+            and not same_labels(labels, range(len(labels)))
+        ):
+            frames[axis] = _frame(labels, y.library)
+    time = None if time_axis is None else len(shape) + time_axis
+    single = sum(len(frame.columns) for frame in frames if frame is not None) == 1
+    return (
+        Keys(shape, tuple(frames), single, time)
+        if time is not None or any(f is not None for f in frames)
+        else None
+    )
+
+
+def _frame(labels: Any, library: Any) -> Any:
+    import narwhals as nw
+
+    if library != "pandas":
+        return nw.from_dict({"response": list(labels)}, backend=library)
+    index = require("pandas", "tables").Index(labels)
+    names = [
+        str(name or "response" + f"_{i}" * (index.nlevels > 1))
+        for i, name in enumerate(index.names)
+    ]
+    return nw.from_native(index.to_frame(False, names if index.nlevels > 1 else names[0]))
+
+
+def absorbing(problem: Problem) -> Absorbing:
+    counts, tidy = zip(*(codes[1:] for codes in problem.factors), strict=True)
+    return Absorbing(problem.model, problem.covariance, counts, all(tidy))
 
 
 def execute(
@@ -39,4 +92,7 @@ def execute(
     """`time_axis` is where the result has a batch axis for the rows, if it has one."""
     if problem.lazy:
         return lazy_result(problem, function, options, result, labels, per_fit, time_axis)
-    return result(problem.run(function, options, *per_fit), labels)
+    found = result(problem.run(function, options, *per_fit), labels)
+    if time_axis is None and not problem.labelled:
+        return found
+    return result(found._tree, labels._replace(keys=_keys(problem, found.shape, time_axis)))

@@ -31,6 +31,7 @@ def ridge(
     intercept: bool = True,
     nan_policy: str = "propagate",
     axis: int = -1,
+    weight_type: str = "relative",
     loo: bool = True,
 ) -> RidgeFit:
     """Minimise RSS + `alpha` times the sum of the squared slopes. The options are those of `ols`.
@@ -50,6 +51,7 @@ def ridge(
     problem = prepare(
         [argument("X", X)], None, y,
         weights=weights, intercept=intercept, nan_policy=nan_policy, axis=axis,
+        weight_type=weight_type,
         others=[penalty.values], either_side=True, call="ridge({}, alpha{})",
     )  # fmt: skip
     model, batches = problem.model, problem.batches

@@ -5,7 +5,6 @@ formulaic parses the formula and turns its factors into columns. `terms.py` eval
 
 import ast
 import dataclasses
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,12 +17,15 @@ from manyfit._formula.columns import (
     as_floats,
     as_operand,
     check_meaning,
+    from_table,
     gaps_of,
     infinities_of,
     is_numeric,
     pd,
     tidy,
 )
+from manyfit._formula.grammar import Parsed
+from manyfit._formula.keys import group_codes, key_table
 from manyfit._formula.terms import Terms, as_categories
 from manyfit._formula.timeline import Timeline
 from manyfit._inputs.arrays import Argument, Axis
@@ -48,10 +50,33 @@ class Encoder:
     #: formulaic's ModelSpec, or None if each factor is one column of the design.
     spec: Any
 
-    def __call__(self, new: Any) -> Argument:
+    def _table(self, new: Any, used: list[Any]) -> Table:
         if isinstance(new, dict):
             new = pd.DataFrame({k: v if np.ndim(v) else [v] for k, v in new.items()})
-        table = Table(new, "X of a fit from a formula")
+        table = Table(new, "X of a fit from a formula", lazy=True)
+        table.collect([*used, *self.keys, self.time])
+        return table
+
+    def groups(self, new: Any, names: list[Any], keys: Any) -> Array:
+        """For each new row, the row of `keys` that its columns of those names match, or -1."""
+        if len(names) != len(keys.columns):
+            raise ValueError(
+                f"groups must name a column for each of the keys {keys.columns}, not {names}"
+            )
+        table = self._table(new, names)
+        codes, count = group_codes(table, names)
+        ours, theirs = (
+            pd.MultiIndex.from_arrays(
+                [from_table(frame.get_column(name)) for name in frame.columns]
+            )
+            for frame in (keys, key_table(table, names, codes, count))
+        )
+        return np.append(ours.get_indexer(theirs), -1)[codes]
+
+    def __call__(self, new: Any) -> Argument:
+        table = self._table(
+            new, [n for node in self.factors.values() for n in syntax.columns_of(node)]
+        )
         terms = Terms(Timeline(table, self.keys, self.time), self.state, training=False)
         if self.spec is None:
             X = _plain(table, terms, self.factors, {})
@@ -72,45 +97,6 @@ class Design(NamedTuple):
     y: Argument
     intercept: bool
     encoder: Encoder
-
-
-def _parse(spec: str, table: Table) -> Any:
-    if not isinstance(spec, str):
-        raise TypeError(f"spec must be a formula such as 'y ~ x', not {type(spec).__name__}")
-    try:
-        context = {"__formulaic_variables_available__": table.columns}
-        parsed = formulaic.Formula.from_spec(spec, context=context)
-        tokens = formulaic.parser.DefaultFormulaParser().get_tokens(spec)
-    except (formulaic.errors.FormulaicError, SyntaxError) as error:
-        reason = re.sub(r"\x1b\[[\d;]*m", "", str(error))
-        raise ValueError(
-            f"{spec!r} is not a formula. Names with spaces go in `backticks`, and chained "
-            f"calls in I().\n{reason}"
-        ) from None
-    operators = [token for token in tokens if token.kind.value == "operator"]
-    tilde = next((token for token in operators if "~" in token.token), None)
-    if tilde is not None and tilde is not operators[0]:
-        left = spec[: tilde.source_start].strip()
-        raise ValueError(
-            f"{spec!r} must have one response, and operators on the left of ~ do no arithmetic: "
-            f"write I({left})"
-        )
-    sides = getattr(parsed, "lhs", None), getattr(parsed, "rhs", None)
-    if any(side is None or isinstance(side, tuple) for side in sides) or len(sides[0]) != 1:  # type: ignore[arg-type]
-        raise ValueError(
-            f"{spec!r} must have one response on the left of ~ and one design on its right"
-        )
-    return parsed
-
-
-def _factors(terms: Any, table: Table) -> dict[str, ast.expr]:
-    found = {}
-    for factor in (factor for term in terms for factor in term.factors):
-        if factor.eval_method.value == "lookup":
-            found[factor.expr] = syntax.column_node(factor.expr)
-        elif factor.eval_method.value == "python":
-            found[factor.expr] = syntax.parse(factor.expr, table.columns)
-    return found
 
 
 def _is_encoded(node: ast.expr) -> bool:
@@ -222,12 +208,16 @@ def _levels(terms: Terms, node: ast.expr, column: Any, rows: Array) -> Any:
     return pd.CategoricalDtype(used)
 
 
-def build(spec: str, timeline: Timeline, usable: Any) -> Design:
+def build(parsed: Parsed, timeline: Timeline, usable: Any) -> Design:
     """`usable()` gives the rows that their weights, clusters and keys do not remove."""
     table, state = timeline.table, dict[str, Any]()
-    parsed, terms, n = _parse(spec, table), Terms(timeline, state, training=True), len(table)
-    right, left = _factors(parsed.rhs, table), _factors(parsed.lhs, table)
-    slopes = [term for term in parsed.rhs if str(term) != "1"]
+    terms, n, right, left = (
+        Terms(timeline, state, training=True),
+        len(table),
+        parsed.right,
+        parsed.left,
+    )
+    slopes = [term for term in parsed.terms if str(term) != "1"]
     factors, values, levels, model = right | left, dict[str, Any](), {}, None
     for used in factors.values():
         table.require(syntax.columns_of(used))
@@ -243,6 +233,12 @@ def build(spec: str, timeline: Timeline, usable: Any) -> Design:
             if not _is_encoded(node):
                 check_meaning(text, values[text])
 
+    def states() -> tuple[Array, Array]:
+        """Each response has its own gaps, so a row counts if any response does."""
+        own = zip(*(_row_states({text: values[text]}, n) for text in left), strict=True)
+        common = _row_states({text: values[text] for text in right}, n)
+        return tuple(rows & np.any(each, 0) for rows, each in zip(common, own, strict=True))  # type: ignore[return-value]
+
     def is_plain(text: str) -> bool:
         single = text not in values or (values[text].ndim == 1 and is_numeric(values[text]))
         return single and not _is_encoded(factors[text])
@@ -251,32 +247,36 @@ def build(spec: str, timeline: Timeline, usable: Any) -> Design:
     if stateful or not plain:
         # 2. Rows with a gap are removed. 3. State and levels come from the finite ones that remain.
         values |= {t: _evaluate(terms, t, node) for t, node in factors.items() if t not in values}
-        terms.remaining = usable() & _row_states(values, n)[1]
+        terms.remaining = usable() & states()[1]
         values |= {text: _evaluate(terms, text, factors[text]) for text in stateful}
         plain = plain and all(map(is_plain, right))
     if plain:
         X, names = _plain(table, terms, right, values), list(right)
     else:
-        (present, finite), predictors = _row_states(values, n), {t: values[t] for t in right}
+        (present, finite), predictors = states(), {t: values[t] for t in right}
         for text, node in right.items():
             kind = syntax.callee(node)[0]
             if kind == "C" or (kind != "hashed" and not is_numeric(values[text])):
                 levels[text] = _levels(terms, node, values[text], finite & terms.remaining)
                 codes = levels[text].categories.get_indexer(values[text])
                 predictors[text] = pd.Series(pd.Categorical.from_codes(codes, dtype=levels[text]))
-        X, model = _matrix(terms, _lookups(parsed.rhs), right, predictors, n)
+        X, model = _matrix(terms, _lookups(parsed.terms), right, predictors, n)
+        if parsed.responses:
+            present, finite = _row_states({text: values[text] for text in right}, n)
         X.values[present & ~finite] = np.inf
         spoilt = present & ~finite & (not X.values.size)
-        names = list(model.column_names[len(parsed.rhs) - len(slopes) :])
+        names = list(model.column_names[len(parsed.terms) - len(slopes) :])
     if any(map(_is_encoded, left.values())):
-        raise TypeError(f"the response of {spec!r} must hold numbers, not categories")
-    y = tree_map(lambda part: part[:, 0], _plain(table, terms, left, values))
+        raise TypeError("a response must hold numbers, not categories")
+    y = tree_map(
+        lambda part: part.T if parsed.responses else part[:, 0], _plain(table, terms, left, values)
+    )
     if not plain and spoilt.any():
         # X has no column to hold the infinity.
         y = y._replace(values=np.where(spoilt, np.inf, y.values))
     return Design(
         Argument("X", X, tuple(names), table.library),
-        Argument("y", y),
-        len(slopes) < len(parsed.rhs),
+        Argument("y", y, tuple(left)),
+        len(slopes) < len(parsed.terms),
         Encoder(right, timeline.keys, timeline.time, state, levels, model),
     )

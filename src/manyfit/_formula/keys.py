@@ -77,5 +77,9 @@ def key_table(table: Table, names: Sequence[Any], codes: Array, count: int) -> A
 
     members = np.empty(count + 1, np.intp)
     members[codes] = np.arange(len(codes))
-    columns = {name: nw.maybe_reset_index(table[name][members[:-1]]) for name in names}
+    columns: dict[Any, Any] = {}
+    for name in names:
+        # A column that was given may have the name of another.
+        label = str(name) + "_" * (str(name) in columns) if isinstance(name, str) else name
+        columns[label] = nw.maybe_reset_index(table[name][members[:-1]])
     return nw.from_dict(columns, backend=table.library)

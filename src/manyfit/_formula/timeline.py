@@ -49,6 +49,11 @@ class Timeline:
     def _times(self) -> tuple[Array | None, Array | None]:
         return (None, None) if self.time is None else _periods(typed(self.table[self.time]))
 
+    @property
+    def periods(self) -> Array:
+        """Each row's period. Dates are numbered in order, from 0."""
+        return self._times[0]
+
     @functools.cached_property
     def units(self) -> Array:
         """Each row's unit, or -1 if a key or its time is missing."""

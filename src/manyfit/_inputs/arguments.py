@@ -51,7 +51,16 @@ def _from_table(name: str, value: Any, columns: Sequence[Any] | None) -> Argumen
         table = Table(value, name)
         names = tuple(table.columns if columns is None else columns)
         operand = side_by_side([numbers(table[label]) for label in names], len(table))
-        return Argument(name, operand, names, library, (table.rows, Axis(None, names)))
+        return Argument(
+            name,
+            operand,
+            names,
+            library,
+            (
+                table.rows,
+                Axis(None, value.columns if library == "pandas" and columns is None else names),
+            ),
+        )
     if not hasattr(value, "__len__"):
         return _from_array(name, value)
     index = None

@@ -56,16 +56,65 @@ class Cluster:
             object.__setattr__(self, "num_groups", whole_number("num_groups", self.num_groups, 1))
 
 
-CovType: TypeAlias = str | HAC | Cluster
+@dataclasses.dataclass(frozen=True, eq=False)
+class TwoWayCluster:
+    """Covariance that is robust to clusters of two kinds, as R's `vcovCL` gives on two columns.
+
+    `a` and `b` are each what `Cluster` takes, or a `Cluster`.
+    """
+
+    a: Any
+    b: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class AR1:
+    """The classic covariance at the effective sample size n (1 - ρ) / (1 + ρ).
+
+    ρ is the lag-1 autocorrelation of the residuals, as in Santer et al. (2008).
+    """
+
+
+CovType: TypeAlias = str | HAC | AR1 | Cluster | TwoWayCluster
 
 
 def check_cov_type(cov_type: Any) -> None:
     named = isinstance(cov_type, str) and cov_type in ("classic", "HC0", "HC1", "HC2", "HC3")
-    if not named and not isinstance(cov_type, HAC | Cluster):
+    if not named and not isinstance(cov_type, HAC | AR1 | Cluster | TwoWayCluster):
         raise ValueError(
-            "cov_type must be 'classic', 'HC0' to 'HC3', HAC(lags) or Cluster(codes), "
-            f"not {cov_type!r}"
+            "cov_type must be 'classic', 'HC0' to 'HC3', HAC(lags), AR1(), Cluster(codes) or "
+            f"TwoWayCluster(a, b), not {cov_type!r}"
         )
+
+
+def ways_of(cov_type: Any) -> list[Cluster]:
+    """Each kind of cluster."""
+    if isinstance(cov_type, TwoWayCluster):
+        return [c if isinstance(c, Cluster) else Cluster(c) for c in (cov_type.a, cov_type.b)]
+    return [cov_type] if isinstance(cov_type, Cluster) else []
+
+
+def with_ways(cov_type: CovType, ways: list[Cluster]) -> CovType:
+    return TwoWayCluster(*ways) if len(ways) == 2 else ways[0] if ways else cov_type
+
+
+def lags_of(cov_type: Any) -> int | None:
+    """How far apart rows may be and still pair up, if their order matters."""
+    return 1 if isinstance(cov_type, AR1) else cov_type.lags if isinstance(cov_type, HAC) else None
+
+
+def checked_weight_type(weight_type: Any, weights: Any, cov_type: CovType) -> str:
+    if not isinstance(weight_type, str) or weight_type not in ("relative", "frequency", "absolute"):
+        raise ValueError(
+            f"weight_type must be 'relative', 'frequency' or 'absolute', not {weight_type!r}"
+        )
+    if weight_type != "relative" and weights is None:
+        raise ValueError(f"weight_type={weight_type!r} needs weights")
+    if weight_type == "frequency" and lags_of(cov_type) is not None:
+        raise ValueError("frequency weights give the rows no order: repeat them for HAC or AR1")
+    if weight_type == "absolute" and not (isinstance(cov_type, str) and cov_type == "classic"):
+        raise ValueError("absolute weights state the errors' variances: drop cov_type")
+    return weight_type
 
 
 def omits(nan_policy: Any) -> bool:

@@ -18,9 +18,13 @@ from manyfit._inputs.options import (
     CovType,
     boolean,
     check_cov_type,
+    checked_weight_type,
     code_range,
     codes_argument,
+    lags_of,
     omits,
+    ways_of,
+    whole_number,
 )
 from manyfit._inputs.shapes import Place, as_axis, locate
 from manyfit._kernels import for_size
@@ -45,7 +49,8 @@ class Layout(NamedTuple):
             for operand, place in zip(data.operands, self.places, strict=False)
         ]
         if clusters is not None:
-            clusters = self.places[-1].arrange(backend, clusters, self.ndim)
+            pairs = zip(clusters, self.places[len(operands) :], strict=True)
+            clusters = tuple(place.arrange(backend, codes, self.ndim) for codes, place in pairs)
         return Data(tuple(operands[: len(data.x)]), *operands[len(data.x) :]), clusters
 
 
@@ -53,7 +58,8 @@ class Problem(NamedTuple):
     backend: Backend
     #: As the user laid them out, so that a compiled call can rearrange them without a copy.
     data: Data
-    clusters: Array | None
+    #: The codes of each kind of cluster, and then of each absorbed factor.
+    clusters: tuple[Array, ...] | None
     layout: Layout
     model: Model
     covariance: Covariance | None
@@ -64,6 +70,7 @@ class Problem(NamedTuple):
     lazy: bool
     #: The arguments that have labels.
     labelled: Sequence[Placed] = ()
+    factors: Sequence["Codes"] = ()
 
     @property
     def batches(self) -> list[Shape]:
@@ -101,7 +108,8 @@ def in_time_order(problem: Problem, repeats: str = "raise") -> tuple[Problem, Ar
     places, first = problem.layout.places, len(problem.data.x)
     operands = list(map(rearranged, problem.data.operands, places))
     data = Data(tuple(operands[:first]), *operands[first:])
-    return problem._replace(data=data, clusters=rearranged(problem.clusters, places[-1])), order
+    clusters = tuple(map(rearranged, problem.clusters or (), places[len(operands) :]))
+    return problem._replace(data=data, clusters=clusters or None), order
 
 
 def with_a_row(backend: Backend, data: Data, clusters: Array | None) -> tuple[Data, Array | None]:
@@ -129,20 +137,60 @@ def codes_on(backend: Backend, codes: Array, count: int) -> Array:
     return la.asarray(backend, np.clip(codes, -1, count), backend.default_int)
 
 
-def _clusters(cov_type: Cluster) -> tuple[Argument, int]:
-    if isinstance(cov_type.codes, str):
-        raise TypeError("Cluster takes a column's name only in formula: pass integer codes")
-    codes = codes_argument("Cluster codes", cov_type.codes)
-    if cov_type.num_groups is not None:
-        return codes, cov_type.num_groups
-    count = code_range(codes.name, codes.values)[1] + 1
-    if count > math.prod(codes.shape):
+class Codes(NamedTuple):
+    given: Argument
+    #: A bound on them, or 0 if they are traced and have none.
+    size: int
+    #: Whether all are known to lie from 0 to that bound.
+    tidy: bool
+
+
+def _counted(name: str, value: Any, count: int | None, traced: bool = False) -> Codes:
+    """`traced` allows codes that are, without a count."""
+    if isinstance(value, str):
+        raise TypeError(f"{name} may be a column's name only in formula: pass integer codes")
+    codes = codes_argument(name, value)
+    if count is not None and not isinstance(codes.values, np.ndarray):
+        return Codes(codes, count, False)
+    if (
+        traced
+        and not is_lazy(codes.values)
+        and not backend_of(codes.values).is_concrete(codes.values)
+    ):
+        return Codes(codes, 0, False)
+    least, greatest = code_range(codes.name, codes.values)
+    if count is None and greatest >= math.prod(codes.shape):
         # Identifiers far apart would need a sum for every number between them.
         values = backend_of(codes.values).to_host(codes.values)
         labels, numbers = np.unique(values, return_inverse=True)
         codes = codes._replace(operand=Operand(np.where(values < 0, -1, numbers)))
-        count = len(labels)
-    return codes, max(count, 1)
+        greatest = len(labels) - 1
+    count = count or max(greatest + 1, 1)
+    return Codes(codes, count, 0 <= least <= greatest < count)
+
+
+def _covariance(cov_type: CovType) -> tuple[Covariance | None, list[Codes]]:
+    ways: list[Cluster] = ways_of(cov_type)
+    if codes := [_counted("Cluster codes", way.codes, way.num_groups) for way in ways]:
+        sizes = [own.size for own in codes] + [0]
+        return Covariance("cluster", *sizes[:2], all(own.tidy for own in codes)), codes  # type: ignore[arg-type,call-arg]
+    if isinstance(cov_type, str):
+        return None if cov_type == "classic" else Covariance(cov_type), []
+    return Covariance("HAC", cov_type.lags) if isinstance(cov_type, HAC) else Covariance("AR1"), []
+
+
+def _factors(absorb: Any, cov_type: CovType) -> list[Codes]:
+    if absorb is None:
+        return []
+    if isinstance(cov_type, str) and cov_type in ("HC2", "HC3"):
+        raise ValueError(f"{cov_type} needs the effects' leverage: use HC1 or clusters with absorb")
+    factors = [
+        _counted("absorb", own, None, True)
+        for own in (absorb if isinstance(absorb, tuple) else [absorb])
+    ]
+    if not factors or any(len(own.given.shape) != 1 for own in factors):
+        raise ValueError("absorb must be codes (n,), or a tuple of them")
+    return factors
 
 
 def _elements(arrays: Sequence[Array]) -> int:
@@ -154,9 +202,12 @@ def prepare(
     x: Argument | None,
     y: Any,
     *,
-    weights: Any,
+    weights: Any = None,
     intercept: bool,
     nan_policy: str,
+    weight_type: str = "relative",
+    min_obs: int | None = None,
+    absorb: Any = None,
     cov_type: CovType = "classic",
     axis: int = -1,
     others: Sequence[Any] = (),
@@ -167,23 +218,19 @@ def prepare(
     """The predictors are the `designs` (..., n, p) and then `x`, which has no column axis.
 
     `others` are further arrays that decide the back end. With `either_side`, the solver can work
-    on the rows if they are fewer than the columns. With `ordered`, `HAC` sorts them by time.
-    `call` is the caller's form, for messages.
+    on the rows if they are fewer than the columns. With `ordered`, `HAC` and `AR1` sort them by
+    time. `call` is the caller's form, for messages.
     """
     intercept, omit = boolean("intercept", intercept), omits(nan_policy)
     check_cov_type(cov_type)
+    weight_type = checked_weight_type(weight_type, weights, cov_type)
+    least = 1 if min_obs is None else min(max(whole_number("min_obs", min_obs, 0), 1), 2**31 - 1)
     predictors = [*designs] if x is None else [*designs, x]
     numeric = [*predictors, argument("y", y)]
     if weights is not None:
         numeric.append(argument("weights", weights))
-    everything, covariance, codes = numeric, None, None
-    if isinstance(cov_type, Cluster):
-        codes, count = _clusters(cov_type)
-        everything, covariance = [*numeric, codes], Covariance("cluster", count)
-    elif isinstance(cov_type, HAC):
-        covariance = Covariance("HAC", cov_type.lags)
-    elif cov_type != "classic":
-        covariance = Covariance(cov_type)
+    (covariance, ways), factors = _covariance(cov_type), _factors(absorb, cov_type)
+    everything = [*numeric, *(codes.given for codes in (*ways, *factors))]
 
     first, arrays = len(predictors), [item.operand.values for item in everything]
     shapes = tuple([(item.name, item.operand.values.shape) for item in everything])
@@ -202,7 +249,7 @@ def prepare(
     exact: tuple[bool, ...] = ()
     for operand, width in zip(operands, widths, strict=False):
         exact += (operand.is_exact(backend.xp, dtype),) * width
-    if not exact and not intercept:
+    if not exact and not intercept and not factors:
         raise ValueError("X has no columns and intercept is False, so there is nothing to fit")
     if len(exact) > MOST_COLUMNS and not (either_side and n <= MOST_COLUMNS):
         raise ValueError(
@@ -212,14 +259,15 @@ def prepare(
     problem = Problem(
         backend if lazy else for_size(backend, _elements(arrays)),
         Data(tuple(operands[:first]), *operands[first:]),
-        None if codes is None else codes_on(backend, codes.values, count),
+        tuple(codes_on(backend, c.given.values, c.size) for c in (*ways, *factors)) or None,
         Layout(places, ndim),
-        Model(intercept, omit, dtype, exact, axis),
+        Model(intercept, omit, dtype, exact, axis, least, weight_type),
         covariance,
         n,
         predictors[-1].columns,
         libraries[0] if libraries else None,
         lazy,
         labelled,
+        factors,
     )
-    return in_time_order(problem)[0] if ordered and isinstance(cov_type, HAC) else problem
+    return in_time_order(problem)[0] if ordered and lags_of(cov_type) is not None else problem

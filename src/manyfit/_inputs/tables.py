@@ -12,21 +12,75 @@ from manyfit._extras import require
 from manyfit._inputs.arrays import Axis, table_library, working_dtype
 
 
+class _Joined(str):
+    """The name of a column that was given beside the table. It equals no other name."""
+
+    __slots__ = ()
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+
 class Table:
     """Only the columns that are read have to make sense."""
 
-    def __init__(self, native: Any, name: str) -> None:
+    def __init__(self, native: Any, name: str, lazy: bool = False) -> None:
+        """With `lazy`, the caller will `collect` the columns that it needs."""
         self.native = native
         self.library: Any = table_library(native)
-        if self.library == "polars" and hasattr(native, "collect"):
+        self._lazy = self.library == "polars" and hasattr(native, "collect")
+        if self._lazy and not lazy:
             raise TypeError(f"{name} is a lazy table: collect it first")
-        if self.library is None or len(getattr(native, "shape", ())) != 2:
+        if not self._lazy and (self.library is None or len(getattr(native, "shape", ())) != 2):
             raise TypeError(
                 f"{name} must be a pandas, Polars or Arrow table, not {type(native).__name__}"
             )
-        self.columns = list(native.column_names if self.library == "pyarrow" else native.columns)
-        self._counts = Counter(self.columns)
+        columns = (
+            native.collect_schema()
+            if self._lazy
+            else getattr(native, "column_names" if self.library == "pyarrow" else "columns")
+        )
+        self.columns, self._joined = list(columns), dict[Any, Any]()
         self.rows = Axis(None, native.index if self.library == "pandas" else None)
+        self._counts = Counter(self.columns)
+        levels = [] if self.rows.labels is None else self.rows.labels.names
+        self._levels = [
+            level for level in levels if level is not None and level not in self._counts
+        ]
+        self._counts.update(self._levels)
+
+    def collect(self, names: Sequence[Any]) -> None:
+        """Run a lazy table's query once, for those of the columns that it has."""
+        if self._lazy:
+            used = [name for name in dict.fromkeys(names) if name in self._counts] or self.columns[
+                :1
+            ]
+            # Names are not patterns.
+            self.native = self.native.select(
+                require("polars", "tables").nth(list(map(self.columns.index, used)))
+            ).collect()
+
+    def joined(self, option: str, column: Any) -> Any:
+        """A name for a column that is not one of the table's."""
+        import narwhals as nw
+
+        if np.shape(column) != (len(self),) and not (
+            hasattr(column, "type") and len(column) == len(self)
+        ):
+            raise ValueError(f"{option} must be a column's name or have {len(self)} values")
+        name, own = _Joined(getattr(column, "name", None) or option), table_library(column)
+        indexed = own == self.library == "pandas" and hasattr(column, "iloc")
+        if indexed and not column.index.equals(self.rows.labels):
+            raise ValueError(f"the index of {option} differs from that of data: align them")
+        if self.library == "pandas" and not indexed:
+            column = require("pandas", "tables").Series(
+                column if own in (None, "pandas") else column.to_numpy()
+            )
+        elif own != self.library:
+            column = nw.new_series("key", np.asarray(column), backend=self.library).to_native()
+        self._joined[name] = as_series(column).alias(str(name))
+        return name
 
     def __len__(self) -> int:
         return len(self.native)
@@ -40,9 +94,28 @@ class Table:
                 raise ValueError(f"the table has several columns named {name!r}: rename some")
 
     def __getitem__(self, name: Any) -> Any:
-        """A column, as a narwhals series."""
+        """A column or a level of the index, as a narwhals series."""
+        if name in self._joined:
+            return self._joined[name]
         self.require([name])
+        if name in self._levels:
+            return as_series(self.rows.labels.get_level_values(name).to_series(self.rows.labels))
         return as_series(self.native[name]).alias(name)
+
+    def like(self, names: str | list[str], values: Any) -> Any:
+        """A column of this table's kind, or a table from several (c, n). NaN becomes its gap."""
+        import narwhals as nw
+
+        single = isinstance(names, str)
+        columns = {names: values} if single else dict(zip(names, values, strict=True))
+        if self.library == "pandas":
+            frame = require("pandas", "tables").DataFrame(columns, self.rows.labels, copy=False)
+        else:
+            frame = nw.from_dict(columns, backend=self.library)  # type: ignore[arg-type]
+            frame = (
+                frame.select(nw.all().fill_nan(None)) if np.isnan(values).any() else frame
+            ).to_native()
+        return frame[names] if single else frame
 
 
 def _plain_arrow(values: Any) -> Any:

@@ -16,7 +16,8 @@ from manyfit._linalg.products import LONGEST_SUM
 from manyfit._tree import Array, joint_shape, leaves, tree_map
 
 __all__ = [
-    "apply", "cross", "fuses_columns", "gram", "minimum_from_end", "origins_first", "running_sum",
+    "apply", "cross", "fuses_columns", "gram", "minimum_from_end", "origins_first", "recurrence",
+    "running_sum",
     "segment_columns",
     "solve_normal", "sorting_order", "unsort",
 ]  # fmt: skip
@@ -220,6 +221,18 @@ def running_sum(backend: Any, values: Array, reverse: bool) -> Array:
     rows = jnp.moveaxis(values, -1, 0)
     add = lambda total, row: (total + row,) * 2  # noqa: E731
     return jnp.moveaxis(lax.scan(add, jnp.zeros_like(rows[0]), rows, reverse=reverse)[1], 0, -1)
+
+
+def recurrence(backend: Any, values: Any, factors: Array) -> Array | None:
+    # Adding term by term is accurate enough only in float64.
+    if not backend.on_cpu or isinstance(values, tuple) or values.dtype != np.float64:
+        return None
+
+    def add(total: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+        return (jnp.where(step[1] != 0, total * step[1], 0.0) + step[0],) * 2
+
+    steps = tree_map(lambda array: jnp.moveaxis(array, -1, 0), (values, factors))
+    return jnp.moveaxis(backend.scan(add, jnp.zeros_like(steps[0][0] * steps[1][0]), steps), 0, -1)
 
 
 def sorting_order(backend: Any, values: Array) -> Array:

@@ -1,5 +1,6 @@
 """One fit per group of rows. Rows stay where they are, and are summed by their codes."""
 
+import copy
 import functools
 import math
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from manyfit._data import Data, Index, Model, Number, Origins, Shifted, Sums
 from manyfit._kernels import fused, primitive
 from manyfit._layouts import columns, products
 from manyfit._layouts.products import FEWEST_ROWS, Visitable
-from manyfit._layouts.rows import Parts, Rows
+from manyfit._layouts.rows import Clusters, Parts, Rows
 from manyfit._linalg import doubled
 from manyfit._tree import Array, DType, Tree, tree_map
 
@@ -126,20 +127,23 @@ class GroupRows(Rows):
 
         return self.backend.loop(values.shape[0] - 1, lambda i, total: total + term(i + 1), term(0))
 
-    def earlier(self, values: Array, most: int) -> Callable[[Any], Array]:
+    def earlier(self, values: Array, lag: int) -> Array:
         """As for dense rows, if each group's rows lie together."""
-        values_at, codes_at = super().earlier(values, most), super().earlier(self.codes, most)
-        return lambda lag: self.backend.xp.where(codes_at(lag) == self.codes, values_at(lag), 0.0)
+        same = super().earlier(self.codes, lag) == self.codes
+        return self.backend.xp.where(same, super().earlier(values, lag), 0.0)
 
-    def cluster_totals(
-        self, values: Array, codes: Array, count: int, reduction: Reduction = "sum"
-    ) -> Array:
+    def clusters(self, codes: Array, count: int) -> Clusters:
         """As for dense rows, if the rows are sorted by group and then by cluster."""
+        backend, clusters = self.backend, copy.copy(self)
         changes = (codes[1:] != codes[:-1]) | (self.codes[1:] != self.codes[:-1])
         steps = la.pad(la.cast(changes, self.codes.dtype), 1, -1, before=True)
-        return super().cluster_totals(
-            values, self.backend.xp.cumulative_sum(steps), self.n, reduction
-        )
+        numbers = backend.xp.cumulative_sum(steps)
+        count = int(numbers[-1]) + 1 if backend.on_host else self.n
+        # A number that no cluster has goes to the first group, and adds zeros to it.
+        owners = backend.segment_reduce(self.codes[None, :], numbers, count, "max")[0, :]
+        clusters.codes = backend.xp.maximum(owners, 0)
+        add = functools.partial(backend.segment_reduce, codes=numbers, count=count)
+        return Clusters(clusters, add, lambda sums: backend.take(sums, numbers, -1))
 
     def _shifted(self, parts: Parts, origin: Array | None) -> Shifted:
         if parts[1] is None and origin is not None:

@@ -6,11 +6,10 @@ Per-row arrays are (..., c, n): c columns of n rows. Per-fit arrays are (..., c)
 import copy
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import NamedTuple, Self
 
 from manyfit import _linalg as la
 from manyfit._backends import Backend
-from manyfit._backends.base import Reduction
 from manyfit._data import Counts, Data, Model, Number, Operand, Origins, Shifted
 from manyfit._layouts import columns
 from manyfit._linalg import doubled
@@ -108,26 +107,27 @@ class Rows:
             return doubled.cross(*tree_map(lambda part: part.mT, (matrix, values)))
         return columns.apply(self.backend, matrix, values)
 
-    def earlier(self, values: Array, most: int) -> Callable[[Any], Array]:
-        """A function from a lag of up to `most` to the values that many rows earlier, or 0."""
-        padded = la.pad(values, most, -1, before=True)
-        return lambda lag: self.backend.slice(padded, most - lag, self.n, -1)
+    def earlier(self, values: Array, lag: int) -> Array:
+        """The values that many rows earlier, or 0."""
+        return la.pad(values[..., : max(self.n - lag, 0)], min(lag, self.n), -1, before=True)
 
-    def cluster_totals(
-        self, values: Array, codes: Array, count: int, reduction: Reduction = "sum"
-    ) -> Array:
-        """On each row, the sum or maximum over that fit's rows with the same code (..., n)."""
+    def cluster_sums(self, values: Array, codes: Array, count: int) -> Array:
+        """Sums (..., c, count) over each fit's rows with the same code (..., n)."""
         backend, xp = self.backend, self.backend.xp
         if all(size == 1 for size in codes.shape[:-1]):
-            codes = xp.reshape(codes, (-1,))
-            return backend.take(backend.segment_reduce(values, codes, count, reduction), codes, -1)
+            return backend.segment_reduce(values, xp.reshape(codes, (-1,)), count)
         batch = joint_shape(values.shape[:-2], codes.shape[:-1])
         fits, width = math.prod(batch), values.shape[-2]
         codes = xp.reshape(codes + count * xp.reshape(la.arange(backend, fits), (*batch, 1)), (-1,))
         values = xp.moveaxis(xp.broadcast_to(values, (*batch, width, self.n)), -2, 0)
-        flat = xp.reshape(values, (width, -1))
-        totals = backend.segment_reduce(flat, codes, fits * count, reduction)
-        return xp.moveaxis(xp.reshape(backend.take(totals, codes, -1), values.shape), 0, -2)
+        totals = backend.segment_reduce(xp.reshape(values, (width, -1)), codes, fits * count)
+        return xp.moveaxis(xp.reshape(totals, (width, *batch, count)), 0, -2)
+
+    def clusters(self, codes: Array, count: int) -> "Clusters":
+        def spread(sums: Array) -> Array:
+            return self.backend.xp.take_along_axis(sums, codes[..., None, :], axis=-1)
+
+        return Clusters(self, lambda values: self.cluster_sums(values, codes, count), spread)
 
     def _shifted(self, parts: Parts, origin: Array | None) -> Shifted:
         high, low = parts
@@ -154,6 +154,20 @@ class Rows:
     def whitened(self, values: Number) -> Number:
         return values if self.weights is None else values * self.root
 
+    @property
+    def copies(self) -> Array | None:
+        """The number of observations that each row stands for, if the weights say that."""
+        return self.weights if self.model.weight_type == "frequency" else None
+
+    def own(self, values: Number, root: bool = False) -> Number:
+        """Times the weight, or its root, of a single observation."""
+        if self.copies is not None:
+            return values
+        return self.whitened(values) if root else self.weighted(values)
+
+    def repeated(self, values: Array) -> Array:
+        return values if self.copies is None else values * self.copies
+
     def row_weights(self) -> Array:
         """The weights as an array, even if they are all 0 or 1."""
         if self.weights is not None:
@@ -166,14 +180,22 @@ class Rows:
         """What each row adds to the counts."""
         if self._signed_weights is None:
             return Counts(self.keep)
+        if self.copies is not None:
+            xp, most = self.backend.xp, self.backend.xp.iinfo(self.backend.default_int).max / 2
+            whole = self.backend.stop_gradient(
+                xp.where(self.copies < most, xp.round(self.copies), 0.0)
+            )
+            invalid = (self._signed_weights != whole) & xp.isfinite(self.copies)
+            return Counts(la.cast(whole, self.backend.default_int), xp.zeros_like(whole), invalid)
         logs = self.backend.xp.log(self.masked(self.weights, 1.0))
         return Counts(self.keep, logs, self._signed_weights < 0)
 
     def counts(self) -> Counts:
-        keep, logs, negative = self.counted()
+        keep, logs, negative, _ = self.counted()
         if logs is None:
             return Counts(self.count(keep))
-        return Counts(self.count(keep), self.sum(logs)[..., 0], self.count(negative))
+        nobs = self.count(keep) if self.copies is None else self.sum(keep)[..., 0]
+        return Counts(nobs, self.sum(logs)[..., 0], self.count(negative))
 
     # Columns
 
@@ -237,3 +259,11 @@ class Rows:
             rests = [xp.zeros_like(values) if rest is None else rest for values, rest in parts]
             result = result + la.pad(la.stack(rests), int(ones), -2, before=True)
         return tree_map(self.masked, result)
+
+
+class Clusters(NamedTuple):
+    #: These sum over each fit's clusters.
+    rows: Rows
+    #: From values on the rows to their sums for each cluster, and back.
+    add: Callable[[Array], Array]
+    spread: Callable[[Array], Array]

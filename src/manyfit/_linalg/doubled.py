@@ -180,10 +180,12 @@ def total(
     return _sum_of([*sums, add(rest + terms.low)])
 
 
-def careful_sums(values: Array, add: Callable[[Array], Array]) -> Array:
-    """`add(values)`, which has their shape, without the rounding of large partial sums."""
+def careful_sums(
+    values: Array, add: Callable[[Array], Array], spread: Callable[[Array], Array]
+) -> Array:
+    """`add(values)`, which `spread` maps back, without the rounding of large partial sums."""
     xp = backend_of(values).xp
-    grid = power_of_two(add(xp.abs(values))) * 2.0 ** (3 - precision(xp, values.dtype).bits)
+    grid = spread(power_of_two(add(xp.abs(values))) * 2.0 ** (3 - precision(xp, values.dtype).bits))
     coarse = backend_of(values).stop_gradient(_on_grid(values, grid))
     return add(coarse) + add(values - coarse)
 

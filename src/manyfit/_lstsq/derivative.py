@@ -134,5 +134,5 @@ def solution_tangent(
     return Solution(
         Design(None, basis_change, None),
         Response(None, None, params, effects, rr, None),
-        Counts(None, sums.log_weights),
+        Counts(None, None if solution.counts.log_weights is None else sums.log_weights),
     )

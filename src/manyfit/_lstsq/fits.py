@@ -111,6 +111,7 @@ def _window_tangent(
 
 def partial_sums(backend: Backend, model: Model, data: Data) -> Partial:
     """The sums of some of the fits' rows. Those that pass the check need no doubled pass."""
+    model = model._replace(min_obs=1)
     fits = Dense.of(backend, model, data)
 
     def checked(sums: Sums, _: None) -> tuple[Partial, Array]:

@@ -5,6 +5,7 @@ summed instead, by matrix products, and then combined as the residuals are.
 """
 
 import math
+from typing import Any
 
 from manyfit import _linalg as la
 from manyfit._data import Data, Origins, batch_of
@@ -39,7 +40,7 @@ def _common(rows: Rows, origins: Array, counted: Array, batch: Shape) -> Array:
     return rows.backend.stop_gradient(xp.sum(origins * share, axis=axes, keepdims=True))
 
 
-def shared_tangents(rows: Rows, data: Data, tangents: Data, solution: Solution) -> Tangents:
+def shared_tangents(rows: Rows, data: Data, tangents: Data, solution: Any) -> Tangents:
     assert data.y is not None
     xp, (design, response), first = rows.backend.xp, solution[:2], int(solution.intercept)
     change, origins = row_changes(rows.unmasked(), data, tangents), Origins()
@@ -49,7 +50,7 @@ def shared_tangents(rows: Rows, data: Data, tangents: Data, solution: Solution) 
             _common(rows, design.origin, response.answered, batch_of(data.x)),
             _common(rows, response.origin[..., None], response.answered, batch_of([data.y]))[
                 ..., 0
-            ],  # type: ignore[index]
+            ],
         )
         offset = joint_origin(Origins(design.origin, response.origin)) - joint_origin(origins)  # type: ignore[operator]
         both = unshift(offset[..., None, 1:], both)

@@ -57,10 +57,22 @@ class Sandwich(NamedTuple):
     noise: Array
     #: The number of clusters with rows; None for other covariances.
     clusters: Array | None
+    #: Two-way clusters subtract minusᵀ minus.
+    minus: Array | None = None
+
+
+class Effective(NamedTuple):
+    """For rows that count as fewer, because they are autocorrelated or discounted."""
+
+    nobs: Array
+    #: The sum of the discounts, taken as 1 on the last retained row. None for autocorrelation.
+    total: Array | None = None
+    #: What that row's discount really is.
+    latest: Array | None = None
 
 
 class Absorbed(NamedTuple):
-    """What remains of covariates whose coefficients are not reported."""
+    """What remains of covariates, or fixed effects, whose coefficients are not reported."""
 
     #: The rank of the intercept and the covariates, and of the covariates beyond the intercept.
     rank: Array
@@ -70,6 +82,8 @@ class Absorbed(NamedTuple):
     explained: Array
     #: The same for the intercept, with its sign.
     level: Array
+    #: For fixed effects, beside which all of X is reported: whether the iteration failed.
+    failed: Array | None = None
 
 
 class Solution(NamedTuple):
@@ -78,12 +92,17 @@ class Solution(NamedTuple):
     counts: Counts
     sandwich: Sandwich | None = None
     absorbed: Absorbed | None = None
+    effective: Effective | None = None
     #: Whether there were weights, once `uniform` has filled in their logarithms.
     weighted: Array | None = None
 
     @property
     def intercept(self) -> bool:
         return self.design.origin is not None
+
+    @property
+    def has_covariates(self) -> bool:
+        return self.absorbed is not None and self.absorbed.failed is None
 
     @property
     def ndim(self) -> int:
@@ -93,11 +112,12 @@ class Solution(NamedTuple):
         """With the same arrays whether or not there were weights, as a loop's state needs."""
         if self.weighted is not None:
             return self
-        (nobs, logs, _), aliased = self.counts, self.design.aliased
+        (nobs, logs, _, absolute), aliased = self.counts, self.design.aliased
         xp = backend_of(aliased).xp
         zeros = xp.zeros_like(aliased[..., 0], dtype=self.response.unit.dtype)
-        counts = Counts(nobs + la.cast(zeros, nobs.dtype), zeros if logs is None else logs + zeros)
-        weighted = xp.full_like(zeros, logs is not None, dtype=xp.bool)
+        logs = zeros if logs is None else logs + zeros
+        counts = Counts(nobs + la.cast(zeros, nobs.dtype), logs, None, absolute)
+        weighted = xp.full_like(zeros, self.counts.log_weights is not None, dtype=xp.bool)
         return self._replace(counts=counts, weighted=weighted)
 
     def flagged(self, mask: Array, bit: int) -> "Solution":

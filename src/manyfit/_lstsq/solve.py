@@ -25,7 +25,7 @@ def solve_plain(backend: Backend, model: Model, sums: Sums, penalty: Array | Non
     design_passes, status = check(backend, model, sums, factor)
     status = _with_trouble(backend, model, sums, penalty, status)
     params = unshift(sums.origins.x, factor.coefficients, sums.origins.y)
-    return _solution(backend, sums, factor, params, design_passes, status)
+    return _solution(backend, model, sums, factor, params, design_passes, status)
 
 
 @per_fit
@@ -64,7 +64,7 @@ def solve_doubled(backend: Backend, model: Model, sums: Sums, penalty: Array | N
     status = _with_trouble(backend, model, sums, penalty, status)
     basis, live = factor.basis / x_scale[..., None], factor.live | ~usable[..., None]
     factor = factor._replace(basis=basis, live=live)
-    solution = _solution(backend, sums, factor, params, usable, status)
+    solution = _solution(backend, model, sums, factor, params, usable, status)
     return tree_map(lambda a: la.cast(a, model.dtype) if a.dtype == basis.dtype else a, solution)
 
 
@@ -99,7 +99,7 @@ def _with_trouble(
     backend: Backend, model: Model, sums: Sums, penalty: Array | None, status: Array
 ) -> Array:
     """`status`, with the bits of fits that have no answer in any precision."""
-    xp, (nobs, _, negative) = backend.xp, sums.counts
+    xp, (nobs, _, negative, _) = backend.xp, sums.counts
     if model.min_obs > 1 or backend.may_hold(status):
         # Squares that overflow give infinity. Only the data can make them NaN.
         total = la.sum(la.diagonal(rounded(sums.xx))) + rounded(sums.yy)
@@ -114,12 +114,18 @@ def _with_trouble(
 
 
 def _solution(
-    backend: Backend, sums: Sums, factor: Factor, params: Array, usable: Array, status: Array
+    backend: Backend,
+    model: Model,
+    sums: Sums,
+    factor: Factor,
+    params: Array,
+    usable: Array,
+    status: Array,
 ) -> Solution:
     """`usable` says which designs have a basis."""
     xp, (x_origin, y_origin) = backend.xp, sums.origins
     basis, effects, rss, yy = factor.basis, factor.effects, factor.rss, rounded(sums.yy)
-    logs = sums.counts.log_weights
+    logs = None if model.weight_type == "frequency" else sums.counts.log_weights
     if backend.differentiable and backend.may_hold(status):
         # A NaN that is stored would spoil the derivatives of all fits.
         answered = status & (VOID | NEEDS_DOUBLED) == 0
@@ -144,5 +150,5 @@ def _solution(
     return Solution(
         Design(x_origin, basis, none if factor.live is None else ~factor.live),
         Response(y_origin, unit, params, effects, rss / yy, status),
-        Counts(sums.counts.nobs, logs),
+        Counts(sums.counts.nobs, logs, None, () if model.weight_type == "absolute" else None),
     )

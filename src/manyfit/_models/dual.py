@@ -99,7 +99,7 @@ def _dual(backend: Backend, _: None, columns: Array, y: Array, alpha: Array) -> 
     multipliers, slopes = _refined(backend, columns, y, alpha, root)
     plain = Dual(root, multipliers, slopes, la.broadcast(passes, slopes.shape[:-1]))
 
-    def redo(_: None) -> Dual:
+    def redo(_: Any) -> Dual:
         *values, resolved = backend.chosen(
             ~plain.resolved, _rotated(backend, columns, y, alpha), plain
         )
@@ -109,7 +109,7 @@ def _dual(backend: Backend, _: None, columns: Array, y: Array, alpha: Array) -> 
 
 
 def _tangent(backend: Backend, _: None, dual: Dual, arguments: Any, tangents: Any) -> Dual:
-    (root, multipliers, slopes, _), columns = dual, arguments[0]  # type: ignore[assignment]
+    (root, multipliers, slopes, _), columns = dual, arguments[0]
     columns_change, push, alpha_change = tangents
     push, direct, half = 0 * multipliers if push is None else push, 0.0, None
     if columns_change is not None:

@@ -22,10 +22,10 @@ from manyfit._lstsq.solution import (
     scaled_residuals,
     shifted_params,
 )
-from manyfit._models.robust import fit_dense
+from manyfit._models.robust import Clusters, fit_dense
 from manyfit._models.sandwich import Covariance
 from manyfit._status import CONSTANT_Y, VOID
-from manyfit._tree import Array, batch_shape
+from manyfit._tree import Array, batch_shape, tree_map
 
 # Remainders are kept for this many blocks of rows, so that few are computed more than once.
 BLOCKS_PER_PROJECTION = 4
@@ -45,7 +45,10 @@ def last_column_only(backend: Backend, solution: Solution) -> Solution:
     """Absorb all other columns. The basis is triangular, so the last one stands alone."""
     design, response, counts, sandwich, *_ = solution
     if sandwich is not None:
-        sandwich = sandwich._replace(root=la.norm(sandwich.root[..., -1])[..., None, None])
+        root, minus = tree_map(
+            lambda root: la.norm(root[..., -1])[..., None, None], (sandwich.root, sandwich.minus)
+        )
+        sandwich = sandwich._replace(root=root, minus=minus)
     params, effects = la.copy(response.params[..., -1:]), la.copy(response.effects[..., -1:])
     return Solution(
         Design(None, la.copy(design.basis[..., -1:, -1:]), design.aliased[..., -1:]),
@@ -53,18 +56,19 @@ def last_column_only(backend: Backend, solution: Solution) -> Solution:
         counts,
         sandwich,
         _absorbed(backend, solution, design.aliased.shape[-1] - 1),
+        solution.effective,
     )
 
 
 def fit_partial(
-    backend: Backend, options: tuple[Model, Covariance | None], data: Data, clusters: Array | None
+    backend: Backend, options: tuple[Model, Covariance | None], data: Data, clusters: Clusters
 ) -> Solution:
     """`fit_dense` for `data.x` = (covariates, x), with all columns but the last absorbed."""
     return backend.run_blocked(_fit, options, data.ndim, data, clusters)
 
 
 def _fit(
-    backend: Backend, options: tuple[Model, Covariance | None], data: Data, clusters: Array | None
+    backend: Backend, options: tuple[Model, Covariance | None], data: Data, clusters: Clusters
 ) -> Solution:
     model, covariance = options
     if covariance is None and not has_gaps(model, data) and model.k > 1:
@@ -76,7 +80,7 @@ def _fit(
             lambda block: _projected(backend, model, block), (data,), loads, model.dtype
         )
 
-    def of_block(data: Data, clusters: Array | None) -> Solution:
+    def of_block(data: Data, clusters: Clusters) -> Solution:
         return last_column_only(backend, fit_dense(backend, options, data, clusters))
 
     loads = [(batch_shape((data, clusters), data.ndim), model.k**2)]
@@ -128,7 +132,7 @@ def _projected(backend: Backend, model: Model, data: Data) -> Solution:
         Operand(xp.where((y_void != 0)[..., None], math.nan, y_rest)[..., None]),
         data.weights,
     )
-    slope = Model(False, False, model.dtype, (True,))
+    slope = Model(False, False, model.dtype, (True,), weight_type=model.weight_type)
     solution = solve(backend, slope, pairs, la.cast(unused, model.dtype))
 
     # Flags that the pairs merely inherit are replaced by their causes.

@@ -64,24 +64,27 @@ def project(rows: Rows, solution: Solution, leverage: bool, others: bool = False
     z, residuals = rows.apply(solution.design.live_basis(), x), scaled_residuals(rows, solution, x)
     if not leverage:
         return Projection(z, residuals)
-    hat = la.dot(rows.weighted(z).mT, z.mT)[..., None, :]
+    hat = la.dot(rows.own(z).mT, z.mT)[..., None, :]
     full = hat >= 1
     result = Projection(z, residuals, hat, xp.where(full, 1.0, 1 - hat), full)
     return result._replace(others=_others(rows, result)) if others else result
 
 
 def _others(rows: Rows, found: Projection) -> Array:
-    squares = rows.weighted(found.residuals) * found.residuals
-    return rows.spread(rows.sum(squares)) - squares / found.rest
+    squares = rows.own(found.residuals) * found.residuals
+    return rows.spread(rows.sum(rows.repeated(squares))) - squares / found.rest
 
 
 def _others_apart(rows: Rows, found: Projection, exact: Array) -> Array:
     """The same, with the least summed afresh: without an outlier, the rest of RSS is tiny."""
     xp = rows.backend.xp
     least = la.arange(rows.backend, rows.n) == xp.argmin(exact, axis=-1, keepdims=True)
-    pull = rows.sum(xp.where(least, rows.weighted(found.z) * (found.residuals / found.rest), 0.0))
-    left = xp.where(least, 0.0, found.residuals + rows.apply(pull[..., None], found.z))
-    return xp.where(least, rows.spread(rows.sum(rows.weighted(left) * left)), _others(rows, found))
+    pull = rows.sum(xp.where(least, rows.own(found.z) * (found.residuals / found.rest), 0.0))
+    left = found.residuals + rows.apply(pull[..., None], found.z)
+    remaining = xp.where(
+        least, 0.0 if rows.copies is None else left * (rows.copies - 1), rows.weighted(left)
+    )
+    return xp.where(least, rows.spread(rows.sum(remaining * left)), _others(rows, found))
 
 
 def leverage_loss(rows: Rows, found: Projection, growth: Amplification) -> Array:
@@ -166,15 +169,15 @@ def project_exactly(
     more, ratio = rows.apply(fix.excess, plain(z)), rows.spread(ratio[..., None])
     found = Projection(plain(z) + more, plain(residuals) * ratio)
     if leverage:
-        white = constant.whitened(z)
+        white = constant.own(z, root=True)
         hat = doubled.total(tree_map(lambda part: part.mT, white * white))[..., None, :]
-        hat = hat + la.dot(constant.weighted(plain(z)).mT, more.mT)[..., None, :]
+        hat = hat + la.dot(constant.own(plain(z)).mT, more.mT)[..., None, :]
         full = plain(-hat + 1.0) <= rows.spread(fix.least_rest[..., None])
         rest = doubled.where(~full, -hat + 1.0, 1.0)
         found = found._replace(leverage=plain(hat), rest=plain(rest))
     if others:
-        errors = constant.whitened(residuals)
-        rss = rows.cross(errors, errors)
+        errors, every = constant.own(residuals, root=True), constant.whitened(residuals)
+        rss = rows.cross(every, every)
         left = plain(-(errors * errors / rest) + rss)
         noise = rows.spread(fix.resolution[..., None]) / 16 * plain(rss)
         found = found._replace(others=xp.where(left > noise, left, 0.0) * ratio * ratio)

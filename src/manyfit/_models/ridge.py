@@ -81,7 +81,7 @@ def error_sums(rows: Rows, found: Projection) -> Errors:
     return Errors(
         rows.dot(rows.weighted(found.residuals), found.residuals),
         rows.dot(rows.weighted(left_out), left_out),
-        rows.sum(found.leverage)[..., 0],
+        rows.sum(rows.repeated(found.leverage))[..., 0],
         rows.count(found.full),
     )
 

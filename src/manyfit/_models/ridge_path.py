@@ -84,7 +84,7 @@ def _left_out(
     rows: Rows, origins: Origins, basis: Array, gains: Array, effects: Array, least: Array
 ) -> Errors:
     z = rows.apply(basis, rows.x(origins.x))
-    leverage = rows.weighted(rows.apply(gains[..., None], z * z))
+    leverage = rows.own(rows.apply(gains[..., None], z * z))
     residuals = rows.y(origins.y) - rows.apply(effects[..., None], z)
     vague = ~(1 - leverage > rows.spread(least[..., None]))
     return error_sums(rows, Projection(z, residuals, leverage, 1 - leverage, vague))

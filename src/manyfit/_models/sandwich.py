@@ -21,14 +21,18 @@ ROUNDS = 2
 
 
 class Covariance(NamedTuple):
-    #: "HC0" to "HC3", "HAC" or "cluster".
+    #: "HC0" to "HC3", "HAC", "AR1" or "cluster".
     kind: str
     #: The number of lags or of clusters.
     size: int = 0
+    #: The number of clusters of a second way.
+    second: int = 0
+    #: Whether all cluster codes are known to be in range.
+    tidy: bool = False
 
     @property
     def couples_rows(self) -> bool:
-        return self.kind in ("HAC", "cluster")
+        return self.kind in ("HAC", "AR1", "cluster")
 
     @property
     def needs_leverage(self) -> bool:
@@ -50,45 +54,42 @@ class Meat(NamedTuple):
         return backend.stop_gradient(scale)
 
 
-def _last_of_clusters(rows: Rows, codes: Array, count: int) -> Array:
-    """One retained row of each cluster that has any."""
-    assert rows.keep is not None
-    numbers = rows.backend.xp.where(rows.keep, la.arange(rows.backend, rows.n), -1)
-    return rows.keep & (numbers == rows.cluster_totals(numbers, codes, count, "max"))
+def _bartlett(rows: Rows, scores: Array, lags: int) -> Array:
+    """Each row's scores plus twice the weighted earlier ones, in steps that double the reach."""
+    # Over the last `reach` rows: the plain sum, and that with weights reach, ..., 2, 1.
+    flat, sloped, reach = scores, scores, 1
+    for bit in f"{min(lags + 1, rows.n):b}"[1:]:
+        sloped = sloped + reach * flat + rows.earlier(sloped, reach)
+        flat, reach = flat + rows.earlier(flat, reach), 2 * reach
+        if bit == "1":
+            flat, reach = scores + rows.earlier(flat, 1), reach + 1
+            sloped = sloped + flat
+    sloped = sloped if reach > lags else sloped + float(lags + 1 - reach) * flat
+    return sloped * (2 / (lags + 1)) - scores
 
 
 def meat_of(
     rows: Rows, covariance: Covariance, found: Projection, codes: Array, mixing: Array = None
 ) -> Meat:
     """With `mixing` (..., k, k), of those combinations of the scores, and with exact totals."""
-    backend, xp, (kind, size) = rows.backend, rows.backend.xp, covariance
-    residuals, count = rows.weighted(found.residuals), None
+    xp, (kind, size, *_), count = rows.backend.xp, covariance, None
+    # Copies of a row add their scores within a cluster, and otherwise the squares.
+    apart = rows.copies is not None and kind != "cluster"
+    residuals = (rows.whitened if apart else rows.weighted)(found.residuals)
     if covariance.needs_leverage:
         residuals = residuals / (xp.sqrt(found.rest) if kind == "HC2" else found.rest)
         count = rows.count(found.full)
-    scores = partners = (found.z if mixing is None else rows.apply(mixing, found.z)) * residuals
-    squares = rows.sum(scores * scores) if kind == "HAC" else None
-
+    scores = (found.z if mixing is None else rows.apply(mixing, found.z)) * residuals
     if kind == "HAC":
-        lags = min(size, rows.n - 1)
-        earlier = rows.earlier(scores, lags)
-
-        def add_lag(i: Any, total: Array) -> Array:
-            weight = la.asarray(backend, 2 - 2 * (i + 1) / (size + 1), total.dtype)
-            return total + earlier(i + 1) * weight
-
-        partners = backend.loop(lags, add_lag, scores)
-    elif kind == "cluster":
-
-        def add(values: Array) -> Array:
-            return rows.cluster_totals(values, codes, size)
-
-        partners = add(scores) if mixing is None else doubled.careful_sums(scores, add)
-        squares = rows.sum(scores * scores * add(la.cast(rows.keep, scores.dtype)))
-        last = _last_of_clusters(rows, codes, size)
-        scores, count = xp.where(last, partners, 0.0), rows.count(last)
-    matrix = rows.cross(scores, partners)
-    return Meat((matrix + matrix.mT) / 2 if kind == "HAC" else matrix, squares, count)
+        matrix = rows.cross(scores, _bartlett(rows, scores, size))
+        return Meat((matrix + matrix.mT) / 2, rows.sum(scores * scores), None)
+    if kind != "cluster":
+        return Meat(rows.cross(scores, scores), None, count)
+    clusters, add, spread = rows.clusters(codes, size)
+    totals = add(scores) if mixing is None else doubled.careful_sums(scores, add, spread)
+    sizes = add(la.cast(rows.row_weights() > 0, scores.dtype))
+    squares = clusters.sum(add(rows.backend.stop_gradient(scores) ** 2) * sizes)
+    return Meat(clusters.cross(totals, totals), squares, clusters.count(sizes > 0))
 
 
 def _factorised(backend: Backend, matrix: Array, unused: Array, noise: Array) -> tuple[Array, ...]:

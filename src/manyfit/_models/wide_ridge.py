@@ -80,6 +80,14 @@ def _wide_block(backend: Backend, options: Ridging, data: Data, given: Array) ->
         pivotal = xp.minimum(diagonal / whole, 1 - share[..., 0, :]) <= limits.eps**0.5
         shifted = la.join([y_mean - la.dot(shifted, x_mean)[..., None], shifted])
     left_out = multipliers / xp.where(keep & (diagonal > 0), diagonal, 1.0)
+    if rows.copies is not None:
+        # The other copies of a row stay in.
+        several, copies = weights[..., 0, :] > 1, xp.maximum(weights[..., 0, :], 2.0)
+        rest = (copies - 1 + alpha * diagonal) / copies
+        left_out, pivotal = (
+            xp.where(several, alpha * multipliers / rest, left_out),
+            pivotal & ~several,
+        )
     errors = Errors(
         la.dot(alpha * multipliers, alpha * multipliers),
         la.dot(left_out, left_out) if options.loo else None,

@@ -1,6 +1,5 @@
 """What all results share: a batch shape, indexing, pickling and being a pytree."""
 
-import dataclasses
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
@@ -13,16 +12,8 @@ from manyfit._inputs.arguments import argument
 from manyfit._inputs.arrays import Argument
 from manyfit._inputs.labels import same_labels
 from manyfit._kernels import per_fit
+from manyfit._results.keys import Keys, Loc
 from manyfit._tree import Array, Shape, Tree, batch_shape, leaves, tree_map
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Keys:
-    """A table with one row per fit. It compares by identity, as static data of a pytree must."""
-
-    frame: Any
-    #: Whether the user asked for one column rather than a list of them.
-    single: bool = False
 
 
 class Labels(NamedTuple):
@@ -36,9 +27,11 @@ class Labels(NamedTuple):
     library: str | None = None
     keys: Keys | None = None
     #: Turns a table into a design, for a fit from a formula.
-    encoder: Callable[[Any], Any] | None = None
+    encoder: Any = None
     #: Where per-row results have their rows, from the end.
     axis: int = -1
+    #: Of a t test.
+    alternative: str = "two-sided"
 
 
 def labels_along(given: Argument) -> Any:
@@ -50,7 +43,11 @@ def labels_along(given: Argument) -> Any:
 def check_keys(given: Argument, fit: Labels) -> None:
     """For an argument that has one value for each fit."""
     labels = labels_along(given)
-    keys = None if fit.keys is None or labels is None else fit.keys.frame.rows()
+    keys = (
+        None
+        if fit.keys is None or not fit.keys.labelled or labels is None
+        else fit.keys.frame.rows()
+    )
     if keys and not same_labels(labels, [key[0] if len(key) == 1 else key for key in keys]):
         raise ValueError(
             f"the index of {given.name} differs from the fit's keys: reindex it by them"
@@ -81,7 +78,10 @@ class Result:
         return type(self), (self._tree, self._labels)
 
     def _flatten(self) -> tuple[tuple[Any], Labels]:
-        return (self._tree,), self._labels
+        # Mere places would have JAX compile anew for each result.
+        keys = self._labels.keys
+        labels = self._labels if keys is None or keys.labelled else self._labels._replace(keys=None)
+        return (self._tree,), labels
 
     @classmethod
     def _unflatten(cls, labels: Labels, children: tuple[Any]) -> Self:
@@ -135,12 +135,30 @@ class Result:
         )
         places = tuple(p for p, cut in zip(parts, cuts, strict=True) if cut is True)
         tree = backend.run(_indexed, (cuts, shape), None, self._tree, places)
-        labels = self._labels._replace(axis=-1)
-        if labels.keys is not None:
-            rows = np.arange(shape[0])[tuple(_on_host(backend, part) for part in parts)]
-            keys = Keys(labels.keys.frame[np.atleast_1d(rows)], labels.keys.single)
-            labels = labels._replace(keys=keys if rows.ndim <= 1 else None)
-        return type(self)(tree, labels)
+        keys = self._labels.keys or Keys.numbered(shape)
+        concrete = all(backend.is_concrete(part) for part in places)
+        # A copy, as the caller may go on to change the index.
+        parts = [la.copy(part) if hasattr(part, "dtype") else part for part in parts]
+        return type(self)(
+            tree, self._labels._replace(axis=-1, keys=keys.indexed(parts) if concrete else None)
+        )
+
+    @property
+    def keys(self) -> Any:
+        """Each fit's key, from `by` or a table of responses: a column, or a table of several."""
+        keys = self._labels.keys
+        if keys is None or not keys.labelled:
+            return None
+        return (
+            keys.frame.get_column(keys.frame.columns[0]) if keys.single else keys.frame
+        ).to_native()
+
+    @property
+    def loc(self) -> Loc:
+        """`loc[key]` picks fits by their `keys`, as it picks rows in pandas."""
+        if self._labels.keys is None or not self._labels.keys.labelled:
+            raise AttributeError("these results have no keys: index them by position")
+        return Loc(self, self._labels.keys)
 
 
 class Reading(NamedTuple):
@@ -206,7 +224,7 @@ def _normalised(backend: Backend, index: Any, shape: Shape) -> list[Any]:
         elif isinstance(part, int | np.integer) and not isinstance(part, bool):
             parts.append(int(part))
         elif isinstance(part, str):
-            raise TypeError(f"results are indexed by position, not by name ({part!r})")
+            raise TypeError(f"results are indexed by position: for the key {part!r}, use loc")
         else:
             parts.append(la.asarray(backend, part if np.shape(part) != (0,) else np.zeros(0, int)))
 

@@ -6,14 +6,14 @@ from manyfit import _linalg as la
 from manyfit._backends import backend_of
 from manyfit._inputs.arguments import argument
 from manyfit._inputs.arrays import Argument, on_backend
-from manyfit._inputs.options import tail_of
+from manyfit._inputs.options import boolean, tail_of
 from manyfit._inputs.shapes import Place, check_broadcast
 from manyfit._lstsq.solution import Solution
 from manyfit._results import frames, text
 from manyfit._results.attributes import attribute, read_together, reading_of, with_statistics
 from manyfit._results.base import Labels, Reading, Result, with_ndim
 from manyfit._results.hypothesis import TestResult
-from manyfit._results.newdata import new_design, new_series, on_new_rows
+from manyfit._results.newdata import new_design, new_series, on_new_rows, own_groups
 from manyfit._results.restrictions import restrictions
 from manyfit._stats import contrasts, prediction
 from manyfit._tree import Array, DType
@@ -46,6 +46,12 @@ class Fit(Result):
     rse = attribute("rse", "The residual standard error, `sqrt(rss / df_resid)`.")
     r2 = attribute("r2", "`1 - rss / tss`.")
     r2_adj = attribute("r2_adj", "R² adjusted for the degrees of freedom.")
+    r2_within = attribute(
+        "r2_within", "With `absorb`, R² of what the effects leave of y.", whole=True
+    )
+    chi2_pvalue = attribute(
+        "chi2_pvalue", "With absolute weights, the p-value of `rss` as χ².", whole=True
+    )
     f = attribute("f", "The F statistic for all slopes being 0.", whole=True)
     f_pvalue = attribute("f_pvalue", "The p-value of `f`.", whole=True)
     loglik = attribute("loglik", "The Gaussian log-likelihood.")
@@ -54,7 +60,9 @@ class Fit(Result):
     nobs = attribute("nobs", "The number of retained rows.")
     rank = attribute("rank", "The number of parameters that are not aliased.")
     df_resid = attribute("df_resid", "`nobs - rank`.")
-    df_inference = attribute("df_inference", "`df_resid`, or the number of clusters less 1.")
+    df_inference = attribute(
+        "df_inference", "Those of the tests: `df_resid`, unless `cov_type` says otherwise."
+    )
     status = attribute("status", "The bits of `Status` that apply.")
     ok = attribute("ok", "`status == 0`.")
 
@@ -63,7 +71,7 @@ class Fit(Result):
         return self._tree.response.status
 
     def _flatten(self) -> tuple[tuple[Any], Labels]:
-        return (self._tree.uniform(),), self._labels
+        return (self._tree.uniform(),), super()._flatten()[1]
 
     @property
     def _weighted(self) -> bool:
@@ -81,21 +89,32 @@ class Fit(Result):
     def _k(self) -> int:
         return self._tree.response.params.shape[-1]
 
-    def _can_give(self, name: str) -> bool:
-        """For a statistic that involves all coefficients."""
-        classic_f = name in ("f", "f_pvalue") and self._tree.sandwich is None
-        return self._tree.absorbed is None or classic_f
-
-    def _require_all(self, name: str) -> None:
-        if self._can_give(name):
-            return
-        raise AttributeError(
-            f"{name} needs the coefficients of the covariates, which line does not keep: read "
-            "slope, slope_stderr, slope_pvalue or r, or call ols on the covariates and x"
+    def _why_not(self, name: str) -> str | None:
+        """The reason why this fit does not have an attribute, if there is one."""
+        solution = self._tree
+        effects = solution.absorbed is not None and not solution.has_covariates
+        if name == "r2_within":
+            return None if effects else "absorbed effects: pass absorb="
+        if name == "chi2_pvalue":
+            return "weight_type='absolute'" if solution.counts.absolute is None else None
+        if effects and name.startswith("predict"):
+            return "the absorbed effects, which a fit does not keep: call residuals"
+        if not solution.has_covariates or (name in ("f", "f_pvalue") and solution.sandwich is None):
+            return None
+        return (
+            "the coefficients of the covariates, which line does not keep: read slope, "
+            "slope_stderr, slope_pvalue or r, or call ols on the covariates and x"
         )
 
+    def _can_give(self, name: str) -> bool:
+        return self._why_not(name) is None
+
+    def _require_all(self, name: str) -> None:
+        if reason := self._why_not(name):
+            raise AttributeError(f"{name} needs {reason}")
+
     def _require_classic(self, what: str) -> None:
-        if self._tree.sandwich is not None:
+        if self._tree.sandwich is not None or self._tree.effective is not None:
             raise ValueError(
                 f"{what} needs cov_type='classic', but this fit has {self._labels.method}"
             )
@@ -104,16 +123,6 @@ class Fit(Result):
     def names(self) -> tuple[str, ...]:
         """The names of the parameters."""
         return self._labels.names
-
-    @property
-    def keys(self) -> Any:
-        """The key of each fit from `formula(by=...)`: a column, or a table if `by` is a list."""
-        keys = self._labels.keys
-        if keys is None:
-            return None
-        return (
-            keys.frame.get_column(keys.frame.columns[0]) if keys.single else keys.frame
-        ).to_native()
 
     def _interval(self, name: str, level: float) -> Array:
         tail = with_ndim(la.asarray(self._backend, tail_of(level), self._dtype), 0, len(self.shape))
@@ -127,15 +136,25 @@ class Fit(Result):
     def _new_rows(self, X: Any, axis: int) -> tuple[Argument, Place]:
         return new_design(self._labels, X, self._k - self._tree.intercept)
 
-    def predict(self, X: Any, axis: int = -1) -> Array:
+    def predict(self, X: Any, axis: int = -1, *, groups: Any = None) -> Array:
         """(m,) Fitted values for new rows `X` (..., m, p). `axis` is where the m rows go.
 
         A table's columns are matched by name. A row with a gap, or one that breaks the dependence
         of an aliased column, gives NaN.
+
+        :param groups: Each new row's fit in a 1-D batch, which makes the result (m,): codes, or
+            for a fit with `by` the names of the key columns in `X`. An unknown group gives NaN.
         """
         self._require_all("predict")
         reading = Reading(with_statistics, (prediction.predict,), 2)
-        return on_new_rows(self, reading, self._dtype, axis, self._new_rows(X, axis))
+        return on_new_rows(
+            self,
+            reading,
+            self._dtype,
+            axis,
+            self._new_rows(X, axis),
+            groups=own_groups(self, X, groups),
+        )
 
     def predict_interval(
         self,
@@ -144,6 +163,8 @@ class Fit(Result):
         level: float = 0.95,
         weights: Any = None,
         axis: int = -1,
+        *,
+        groups: Any = None,
     ) -> tuple[Array, Array]:
         """Lower and upper limits for the mean at new rows, or for new observations there.
 
@@ -165,44 +186,68 @@ class Fit(Result):
             function = prediction.interval_without_weights
         reading = Reading(with_statistics, (function,), self._k + 2)
         return on_new_rows(
-            self, reading, self._dtype, axis, self._new_rows(X, axis), tail_of(level), noise
+            self,
+            reading,
+            self._dtype,
+            axis,
+            self._new_rows(X, axis),
+            tail_of(level),
+            noise,
+            own_groups(self, X, groups),
         )
 
-    def test(self, L: Any, value: Any = 0) -> TestResult:
+    def test(
+        self, L: Any, value: Any = 0, alternative: str = "two-sided", joint: bool = True
+    ) -> TestResult:
         """Test `L @ params == value`: by t for `L` (k,), and by Wald's F for `L` (q, k).
 
-        A labelled `L` is matched to `names`, and is 0 for those that it lacks. `value` broadcasts
-        with the batch for a t test, and with (..., q) for an F test. Under aliasing, the result is
-        NaN unless the contrasts are estimable.
+        `L` may be text, such as `"exper = tenure"` or `"a = 0, b = 1"`. A dict, Series or table is
+        matched to `names`, and is 0 for those that it lacks. `value` broadcasts with the batch for
+        a t test, and otherwise with (..., q). Under aliasing, the result is NaN unless the
+        contrasts are estimable.
+
+        :param alternative: For a t test, `"less"` or `"greater"` is one-sided, as in SciPy.
+        :param joint: False gives a t test for each row of `L`, shaped (..., q).
 
         >>> import manyfit as mf
         >>> mf.line([1, 2, 3, 4, 5], [2, 3, 5, 4, 8]).test([0, 1], 1).pvalue.round(3)
         np.float64(0.486)
         """
         self._require_all("test")
-        matrix, target = restrictions(L, value, self._labels)
-        joint = len(matrix.shape) == 2
+        matrix, target = restrictions(L, value, self._labels, boolean("joint", joint))
+        several = len(matrix.shape) == 2
+        if alternative not in ("two-sided", "less", "greater")[: 1 if several and joint else 3]:
+            raise ValueError(
+                f"alternative must be 'two-sided' or, for a t test, 'less' or 'greater', "
+                f"not {alternative!r}"
+            )
         full = (*self.shape, *matrix.shape[:-1])
         if len(target.shape) > len(full):
             raise ValueError(f"value {target.shape} has more axes than the tests {full}")
         check_broadcast([f"value {target.shape}", "the tests"], [target.shape, full])
-        backend, ndim = backend_of(self._anchor, matrix.values, target.values), len(self.shape)
+        backend, fit = backend_of(self._anchor, matrix.values, target.values), self
         L, value = (
             la.asarray(backend, on_backend(backend, a.operand, self._dtype).values, self._dtype)
             for a in (matrix, target)
         )
-        value = value if joint else value[..., None]
-        function = contrasts.f_test if joint else contrasts.t_test
-        test = self._read(
-            Reading(with_statistics, (function,), 2 * self._k**2),
-            with_ndim(L, L.ndim, ndim + 2),
-            with_ndim(value, value.ndim, ndim + 1),
+        wald = several and joint
+        if not wald:
+            fit, L, value = self[..., None] if several else self, L[..., None, :], value[..., None]
+        test = fit._read(
+            Reading(
+                with_statistics, (contrasts.f_test if wald else contrasts.t_test,), 2 * self._k**2
+            ),
+            with_ndim(L, L.ndim, len(fit.shape) + 2),
+            with_ndim(value, value.ndim, len(fit.shape) + 1),
         )
-        return TestResult(test, Labels(method="F" if joint else "t"))
+        keys = self._labels.keys if test.statistic.shape == self.shape else None
+        return TestResult(
+            test, Labels(method="F" if wald else "t", keys=keys, alternative=alternative)
+        )
 
     def _terms(self) -> dict[str, Array]:
         """The per-term statistics that tables show, each (..., k)."""
-        lead = "" if self._tree.absorbed is None else "slope_"
+        lead = "slope_" if self._tree.has_covariates else ""
         names = {"params": "slope" if lead else "params"}
         names |= {name: lead + name for name in ("stderr", "tvalue", "pvalue")}
         found = read_together(self, list(names.values()))
@@ -243,12 +288,16 @@ class LineFit(Fit):
     r = attribute("r", "The correlation of x and y, which is partial with covariates.")
     intercept = attribute("intercept", "The intercept, or 0 if none was fitted.", whole=True)
 
-    def predict(self, X: Any, axis: int = -1) -> Array:
+    def slope_conf_int(self, level: float = 0.95) -> Array:
+        """(2,) A confidence interval for `slope`."""
+        return self._interval("conf_int", level)[..., -1, :]
+
+    def predict(self, X: Any, axis: int = -1, *, groups: Any = None) -> Array:
         """(m,) Fitted values at new `X` (..., m), which has no column axis.
 
         `axis` is where the m values are, in `X` and in the result. A gap gives NaN.
         """
-        return super().predict(X, axis)
+        return super().predict(X, axis, groups=groups)
 
     def _new_rows(self, X: Any, axis: int) -> tuple[Argument, Place]:
         return new_series(self._labels, X, len(self.shape), axis)

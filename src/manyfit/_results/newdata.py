@@ -1,13 +1,17 @@
 """New rows for `predict`."""
 
+import math
 from typing import Any
 
 from manyfit import _linalg as la
 from manyfit._backends import Backend, backend_of
+from manyfit._backends.base import at
 from manyfit._data import Data, Operand
 from manyfit._inputs.arguments import argument
 from manyfit._inputs.arrays import Argument, is_lazy, on_backend, table_library, working_dtype
 from manyfit._inputs.labels import check_pairs
+from manyfit._inputs.options import codes_argument
+from manyfit._inputs.problem import codes_on
 from manyfit._inputs.shapes import Named, Place, check_broadcast, design_place, from_end
 from manyfit._layouts.dense import row_loads
 from manyfit._results.base import Labels, Reading, Result, read, with_ndim
@@ -51,6 +55,20 @@ def series_place(series: Argument, ndim: int, axis: int) -> Place:
     return Place(axis)
 
 
+def own_groups(result: Result, X: Any, groups: Any) -> Argument | None:
+    """Codes from whatever `predict` was given as `groups`."""
+    if groups is None:
+        return None
+    labels, names = result._labels, list(groups) if isinstance(groups, list | tuple) else [groups]
+    if len(result.shape) != 1:
+        raise ValueError(f"groups needs a batch with one axis, not {result.shape}")
+    if not names or not all(isinstance(name, str) for name in names):
+        return codes_argument("groups", groups)
+    if labels.encoder is None or labels.keys is None or not labels.keys.labelled:
+        raise TypeError("groups may name columns only for a fit from formula with by: pass codes")
+    return Argument("groups", Operand(labels.encoder.groups(X, names, labels.keys.frame)))
+
+
 def on_new_rows(
     result: Result,
     reading: Reading,
@@ -59,6 +77,7 @@ def on_new_rows(
     rows: tuple[Argument, Place],
     tail: Any = None,
     weights: Argument | None = None,
+    groups: Argument | None = None,
 ) -> Any:
     """Run `reading` with `(x,)` and, for an interval, the tail and the weights."""
     (x, place), shape = rows, result.shape
@@ -72,20 +91,33 @@ def on_new_rows(
         raise ValueError(
             f"weights {weights.shape} must be a scalar or match the {m} rows of {x.name} {x.shape}"
         )
-    check_pairs(items)
+    check_pairs(items if groups is None else [*items, (groups, Place())])
+    if groups is not None and (
+        groups.shape != (m,) or any(where.batch(item.shape) for item, where in items)
+    ):
+        raise ValueError(
+            f"groups {groups.shape} needs a code for each row of one {x.name} {x.shape}"
+        )
     batches = [shape, *(where.batch(item.shape) for item, where in items)]
     check_broadcast(
         [f"the fit {shape}", *(f"{item.name} {item.shape}" for item, _ in items)], batches
     )
     ndim = max(map(len, batches))
 
-    backend = backend_of(result._anchor, tail, *(item.values for item, _ in items))
+    backend = backend_of(
+        result._anchor, tail, groups and groups.values, *(item.values for item, _ in items)
+    )
     tree = result._tree
     if backend is not result._backend and result._backend is backend_of():
         tree = tree_map(lambda array: la.asarray(backend, array), tree)
     dtype = working_dtype(backend, [dtype])
     operands = tuple(on_backend(backend, item.operand, dtype) for item, _ in items)
     tail = None if tail is None else la.asarray(backend, tail, dtype)
+    if groups is not None:
+        plan: Any = (reading, tuple(where for _, where in items))
+        return backend.run(
+            _by_group, plan, None, tree, operands, tail, codes_on(backend, groups.values, shape[0])
+        )
     plan = (
         reading,
         tuple(where for _, where in items),
@@ -116,4 +148,41 @@ def _arranged(backend: Backend, plan: Any, tree: Any, operands: Any, tail: Array
     values: Any = backend.run_blocked(_in_blocks, reading, ndim, *arguments)
     return tree_map(
         lambda a: a[..., 0] if axis is None else backend.xp.moveaxis(a, -1, axis), values
+    )
+
+
+def _own_fits(
+    backend: Backend, reading: Reading, tree: Any, codes: Array, x: tuple[Operand], *more: Any
+) -> Any:
+    """New rows as a batch of one row each, beside a copy of each one's fit."""
+    xp, count, k = backend.xp, tree.response.status.shape[0], tree.response.params.shape[-1]
+    tree = (
+        tree if count else tree_map(lambda array: la.pad(array, int(not array.shape[0]), 0), tree)
+    )
+
+    def of_block(codes: Array, *rest: Any) -> Any:
+        known = (codes >= 0) & (codes < count)
+        values = read(
+            backend,
+            (reading._replace(size=0), 1),
+            at(backend, (xp.where(known, codes, 0),), tree),
+            *rest,
+        )
+        return tree_map(lambda array: xp.where(known, array[..., 0], math.nan), values)
+
+    return backend.map_blocks(
+        of_block, (codes, x, *more), [(codes.shape, 2 * k * k + 8)], backend.default_float
+    )
+
+
+def _by_group(
+    backend: Backend, plan: Any, tree: Any, operands: Any, tail: Array | None, codes: Array
+) -> Any:
+    x, *weights = (
+        tree_map(lambda array, place=place: place.arrange(backend, array, 0)[:, None, :], operand)
+        for operand, place in zip(operands, plan[1], strict=True)
+    )
+    more = () if tail is None else (tail[None], weights[0] if weights else None)
+    return backend.local().run_blocked(
+        _own_fits, plan[0], None, tree, la.cast(codes, backend.default_int), (x,), *more
     )

@@ -12,12 +12,13 @@ from manyfit._status import Status
 
 EXPLANATIONS = {
     Status.NONFINITE: "an infinity, or a NaN that was not omitted",
-    Status.INVALID: "a negative weight or alpha, or a code out of range",
+    Status.INVALID: "a negative weight or alpha, a fractional frequency, or a code out of range",
     Status.RANK_DEFICIENT: "a column depends on earlier ones and was left out",
     Status.TOO_FEW_ROWS: "too few rows or clusters to estimate the error",
     Status.CONSTANT_Y: "y does not vary, so there is nothing to explain",
     Status.FULL_LEVERAGE: "a row has leverage 1, where HC2 and HC3 are undefined",
-    Status.DEGENERATE_COV: "a robust variance is 0 up to rounding, so that term has no inference",
+    Status.DEGENERATE_COV: "a robust variance is negative or 0, so that term has no inference",
+    Status.NOT_CONVERGED: "absorbing the fixed effects did not converge",
 }
 QUANTILES = {"min": 0, "25%": 0.25, "median": 0.5, "75%": 0.75, "max": 1}
 
@@ -98,28 +99,25 @@ def summary(fit: Any) -> Summary:
         raise TypeError("summary needs values: return the fit from the JAX transform first")
     solution, method = fit._tree, fit._labels.method
     title = (
-        "Least squares" if not fit._weighted or method == "cluster" else "Weighted least squares"
+        "Least squares"
+        if not fit._weighted or method.endswith("cluster")
+        else "Weighted least squares"
     )
     if method != "classic":
         title += f" with {method} standard errors"
     lines = _batch(fit, title) if fit.shape else _single(fit, title)
-    if solution.absorbed is not None:
+    if solution.has_covariates:
         lines.append("The slope is adjusted for covariates, which are not shown.")
+    elif solution.absorbed is not None:
+        lines.append("Fixed effects are absorbed. They count in R² and the degrees of freedom.")
     elif not solution.intercept:
         lines.append("There is no intercept, so TSS, R² and F are uncentred.")
     return Summary("\n".join(lines))
 
 
-def _single(fit: Any, title: str) -> list[str]:
-    def value(name: str) -> Any:
-        return _host(fit, name).item()
-
-    terms = fit._terms()
-    logs = np.atleast_1d(
-        _host(fit, "log_pvalue" if fit._tree.absorbed is None else "slope_log_pvalue")
-    )
+def coefficient_table(names: Sequence[str], logs: Any, terms: dict[str, Any]) -> list[str]:
     rows = [["", "Estimate", "Std. Error", "t value", "Pr(>|t|)", "", "2.5%", "97.5%"]]
-    for name, log, *values in zip(fit.names, logs, *terms.values(), strict=True):
+    for name, log, *values in zip(names, logs, *terms.values(), strict=True):
         estimate, stderr, t, p, low, high = values
         stars = "*" * sum(p < bound for bound in (0.05, 0.01, 0.001)) or "." * int(p < 0.1)
         row = [_number(estimate), _number(stderr), f"{t:.4g}".replace("nan", "NaN")]
@@ -133,18 +131,30 @@ def _single(fit: Any, title: str) -> list[str]:
                 _number(high),
             ]
         )
+    return [*_table(rows), "Signif. codes: *** 0.001, ** 0.01, * 0.05, . 0.1"]
+
+
+def _single(fit: Any, title: str) -> list[str]:
+    def value(name: str) -> Any:
+        return _host(fit, name).item()
+
+    def degrees(name: str) -> str:
+        return f"{round(value(name), 1):,} degrees of freedom"
+
+    logs = _host(fit, "slope_log_pvalue" if fit._tree.has_covariates else "log_pvalue")
     lines = [
         f"{title}, {value('nobs'):,} observations",
         "",
-        *_table(rows),
-        "Signif. codes: *** 0.001, ** 0.01, * 0.05, . 0.1",
+        *coefficient_table(fit.names, np.atleast_1d(logs), fit._terms()),
         "",
-        f"Residual standard error: {value('rse'):.4g} on {value('df_resid'):,} degrees of freedom",
+        f"Residual standard error: {value('rse'):.4g} on {degrees('df_resid')}",
         f"R²: {value('r2'):.4g}, adjusted R²: {value('r2_adj'):.4g}",
     ]
+    if fit._can_give("r2_within"):
+        lines[-1] += f", within: {value('r2_within'):.4g}"
     if fit._tree.absorbed is None and (slopes := value("rank") - fit._tree.intercept) > 0:
         lines.append(
-            f"F: {value('f'):.4g} on {slopes} and {value('df_inference'):,} degrees of freedom, "
+            f"F: {value('f'):.4g} on {slopes} and {degrees('df_inference')}, "
             f"p: {_probability(value('f_pvalue'))}"
         )
     return lines + [f"{flag.name}: {EXPLANATIONS[flag]}." for flag in Status(value("status"))]
@@ -166,7 +176,7 @@ def _batch(fit: Any, title: str) -> list[str]:
             *map(_number, np.quantile(values, list(QUANTILES.values()), method="nearest")),
         ]
 
-    params = _host(fit, "params") if fit._tree.absorbed is None else _host(fit, "slope")[..., None]
+    params = _host(fit, "slope")[..., None] if fit._tree.has_covariates else _host(fit, "params")
     rows = [["", *QUANTILES]]
     rows += [quantiles(printable(name), params[..., i]) for i, name in enumerate(fit.names)]
     rows.append([""] * len(rows[0]))

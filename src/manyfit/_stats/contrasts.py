@@ -4,10 +4,10 @@ from typing import Any
 
 from manyfit import _linalg as la
 from manyfit._backends import Backend
+from manyfit._lstsq.dependence import NewRows, breaks_dependence
 from manyfit._stats.hypothesis import Test, robust_wald, standardiser
 from manyfit._stats.inference import Statistics
-from manyfit._stats.prediction import breaks_dependence
-from manyfit._tree import Array, joint_shape
+from manyfit._tree import Array, joint_shape, tree_map
 
 
 def _shifted(fit: Statistics, matrix: Array) -> Array:
@@ -22,7 +22,7 @@ def _inestimable(fit: Statistics, matrix: Array) -> tuple[Array, ...]:
     if not fit.backend.may_hold(fit.design.aliased):
         return ()
     design, columns = fit.backend.stop_gradient((fit.design, _shifted(fit, matrix).mT))
-    return (fit.xp.any(breaks_dependence(fit.backend, design, columns), axis=-1),)
+    return (fit.xp.any(breaks_dependence(NewRows(fit.backend), design, columns), axis=-1),)
 
 
 def _directions(fit: Statistics, shifted: Array) -> tuple[Array, Array]:
@@ -103,8 +103,9 @@ def wald(fit: Statistics, matrix: Array, value: Array, unused: Array) -> tuple[A
     departure = la.matvec(mixing, departure / length)
     if sandwich is None:
         return la.divide(la.dot(departure, departure), fit.variance), dependent
-    spread = la.matmul(la.matmul(mixing, rows), sandwich.root.mT)
-    statistic, singular = robust_wald(backend, departure, spread, sandwich.noise, unused)
+    rows = la.matmul(mixing, rows)
+    spreads = tree_map(lambda root: la.matmul(rows, root.mT), (sandwich.root, sandwich.minus))
+    statistic, singular = robust_wald(backend, departure, *spreads, sandwich.noise, unused)
     return statistic, dependent | singular
 
 

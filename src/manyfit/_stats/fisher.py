@@ -78,7 +78,11 @@ def f_log_tail(backend: Backend, statistic: Array, df_num: Array, df_den: Array)
     return xp.where(regular, xp.where(upper, log_far, log_near), limit)
 
 
+def endless(backend: Backend, like: Array) -> float:
+    """So many degrees of freedom that more make no difference."""
+    return 1e24 if is_single(backend, like) else 1e100
+
+
 def chi2_log_tail(backend: Backend, statistic: Array, df: Array) -> Array:
     """log P(χ² > statistic), as the limit of F."""
-    endless = backend.xp.full_like(df, 1e24 if is_single(backend, df) else 1e100)
-    return f_log_tail(backend, statistic / df, df, endless)
+    return f_log_tail(backend, statistic / df, df, backend.xp.full_like(df, endless(backend, df)))

@@ -5,24 +5,29 @@ Values are kept finite throughout, and NaN goes in last, so that no derivative m
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 from manyfit import _linalg as la
 from manyfit._backends import Backend
 from manyfit._linalg.triangular import invert_triangle
 from manyfit._lstsq.solution import Solution
-from manyfit._stats.hypothesis import Test, log_pvalue, robust_wald
+from manyfit._stats.hypothesis import Test, log_pvalue, robust_wald, tail_df
 from manyfit._stats.student import normal_critical, t_critical, t_log_tail
 from manyfit._status import (
     CONSTANT_Y,
     DEGENERATE_COV,
     FULL_LEVERAGE,
+    NOT_CONVERGED,
     PUBLIC,
     RANK_DEFICIENT,
     TOO_FEW_ROWS,
     VOID,
 )
-from manyfit._tree import Array
+from manyfit._tree import Array, tree_map
+
+# A two-way variance below this many eps of its positive terms is rounding noise.
+MOST_CANCELLED = 1024
 
 
 class Statistics:
@@ -34,12 +39,17 @@ class Statistics:
         self.response, self.dtype = response, response.unit.dtype
         self.first = int(solution.intercept)
         self.design, self.coefficients = design, response.params
-        self.root = None if sandwich is None else sandwich.root
+        self.root, self.minus = (
+            (None, None) if sandwich is None else (sandwich.root, sandwich.minus)
+        )
+        #: Whether the errors' variances are given, and not estimated from RSS.
+        self.known = solution.counts.absolute is not None
+        self._discounted = solution.effective is not None and solution.effective.total is not None
         if last:
             # The basis is triangular, so its last row involves no other column.
             self.design = type(design)(None, design.basis[..., -1:, -1:], design.aliased[..., -1:])
             self.coefficients = response.params[..., -1:]
-            self.root = None if sandwich is None else sandwich.root[..., -1:]
+            self.root, self.minus = tree_map(lambda root: root[..., -1:], (self.root, self.minus))
 
     # Where there is an answer
 
@@ -54,7 +64,7 @@ class Statistics:
         return self.response.status & (VOID | bits) != 0
 
     def no_inference(self, bits: int = 0) -> tuple[Array, Array]:
-        return self.flagged(FULL_LEVERAGE | bits), self._df_inference <= 0
+        return self.flagged(0 if self.known else FULL_LEVERAGE | bits), self._df_inference <= 0
 
     def _per_term(self, values: Array, *gaps: Array) -> Array:
         present = [gap[..., None] for gap in gaps if self.backend.may_hold(gap)]
@@ -78,12 +88,21 @@ class Statistics:
         return self._rank - (self.first if absorbed is None else absorbed.rank - absorbed.slopes)
 
     @functools.cached_property
-    def _df_resid(self) -> Array:
+    def _spare_rows(self) -> Array:
         return self.solution.counts.nobs - self._rank
+
+    @property
+    def _df_resid(self) -> Array:
+        return self._df_inference if self._discounted else self._spare_rows
 
     @functools.cached_property
     def _df_inference(self) -> Array:
-        sandwich = self.solution.sandwich
+        sandwich, effective = self.solution.sandwich, self.solution.effective
+        if self.known:
+            return self.xp.full_like(self._spare_rows, math.inf, dtype=self.dtype)
+        if effective is not None:
+            df = effective.nobs - la.cast(self._rank, self.dtype)
+            return self.xp.where(df >= 1, df, 0.0)
         if sandwich is None or sandwich.clusters is None:
             return self._df_resid
         return self.xp.where(self._df_resid > 0, sandwich.clusters - 1, 0)
@@ -94,7 +113,7 @@ class Statistics:
 
     @property
     def _tail_df(self) -> Array:
-        return self.positive(la.collapse(self._df_inference))
+        return tail_df(self.backend, self._df_inference, self.dtype)
 
     def _answered_count(self, count: Array) -> Array:
         return self.xp.where(self.flagged(), 0, count)
@@ -127,6 +146,8 @@ class Statistics:
             lost = self._degenerate[0] & ~self.design.aliased
             lost = ~la.all(~lost) & ~functools.reduce(self.xp.logical_or, self.no_inference())
             status = la.marked(status, lost, DEGENERATE_COV)
+        if absorbed is not None and absorbed.failed is not None:
+            status = self.xp.where(absorbed.failed, NOT_CONVERGED, status)
         return la.cast(status, self.xp.int32)
 
     def ok(self) -> Array:
@@ -136,7 +157,7 @@ class Statistics:
 
     @functools.cached_property
     def unexplained(self) -> Array:
-        saturated, values = self._df_resid <= 0, self.response.unexplained
+        saturated, values = self._spare_rows <= 0, self.response.unexplained
         return self.xp.where(saturated, 0.0, values) if self.backend.may_hold(saturated) else values
 
     @functools.cached_property
@@ -146,10 +167,28 @@ class Statistics:
         return own if absorbed is None else own + (absorbed.explained / self.response.unit) ** 2
 
     @functools.cached_property
+    def _residual_variance(self) -> Array:
+        variance, effective = (
+            self.response.unexplained / self.positive(self._df_resid),
+            self.solution.effective,
+        )
+        return variance * (effective.nobs / effective.total) if self._discounted else variance  # type: ignore[union-attr]
+
+    @functools.cached_property
     def variance(self) -> Array:
-        return self.response.unexplained / self.positive(self._df_resid)
+        """Of each of the effects, unless there is a sandwich."""
+        if self.known:
+            return self.sigma * self.sigma
+        if self.solution.effective is None or self._discounted:
+            return self._residual_variance
+        return self.response.unexplained / self.positive(self._df_inference)
+
+    @property
+    def sigma(self) -> Array:
+        return 1 / self.response.unit if self.known else la.sqrt(self.variance)
 
     def _in_units(self, squares: Array) -> Array:
+        squares = squares * self.solution.effective.latest if self._discounted else squares  # type: ignore[union-attr]
         return self.unless(squares * self.response.unit * self.response.unit, self.flagged())
 
     def _share(self, part: Array, rest: Array) -> Array:
@@ -168,17 +207,25 @@ class Statistics:
 
     def anova_ss(self) -> Array:
         effects = self.response.effects * self.response.unit[..., None]
-        return self._per_term(effects * effects, self.flagged())[..., self.first :]
+        latest = self.solution.effective.latest[..., None] if self._discounted else 1  # type: ignore[union-attr,index]
+        return self._per_term(effects * effects * latest, self.flagged())[..., self.first :]
 
     def rse(self) -> Array:
-        values = la.sqrt(self.variance) * self.response.unit
+        values = la.sqrt(self._residual_variance) * self.response.unit
         return self.unless(values, self.flagged(), self._df_resid <= 0)
 
     def r2(self) -> Array:
         return self.unless(self._share(self._explained, self.unexplained), self.flagged(CONSTANT_Y))
 
+    def r2_within(self) -> Array:
+        own = la.dot(self.response.effects, self.response.effects)
+        share = self._share(own, self.unexplained)
+        return self.unless(share, self.flagged(CONSTANT_Y), own + self.unexplained == 0)
+
     def r2_adj(self) -> Array:
-        ratio = self.positive(self._df_resid + self.df_model) / self.positive(self._df_resid)
+        ratio = self.positive(
+            self._df_resid + la.cast(self.df_model, self._df_resid.dtype)
+        ) / self.positive(self._df_resid)
         values = 1 - self._share(self.unexplained, self._explained) * ratio
         return self.unless(values, self.flagged(CONSTANT_Y), self._df_resid <= 0)
 
@@ -208,22 +255,33 @@ class Statistics:
 
     @functools.cached_property
     def _deviance(self) -> Array:
-        nobs, log_weights, _ = self.solution.counts
+        nobs, log_weights, *_ = self.solution.counts
         n = self.positive(nobs)
         log_variance = la.log(self.unexplained / n) + 2 * self.xp.log(self.response.unit)
         finite = self.xp.where(self.unexplained > 0, log_variance, 0.0)
         deviance = n * (finite + 1 + math.log(2 * math.pi))
         deviance = self.xp.where(self.unexplained > 0, deviance, -math.inf)
+        if self.known:
+            deviance = (
+                n * math.log(2 * math.pi)
+                + self.unexplained * self.response.unit * self.response.unit
+            )
+        if self._discounted:
+            return self.xp.full_like(deviance, math.nan)
         return deviance if log_weights is None else deviance - log_weights
+
+    @property
+    def _estimated(self) -> Array:
+        return la.cast(self._rank + int(not self.known), self.dtype)
 
     def loglik(self) -> Array:
         return self.unless(self._deviance / -2, self.flagged())
 
     def aic(self) -> Array:
-        return self.unless(self._deviance + 2 * self.positive(self._rank + 1), self.flagged())
+        return self.unless(self._deviance + 2 * self._estimated, self.flagged())
 
     def bic(self) -> Array:
-        cost = self.xp.log(self.positive(self.solution.counts.nobs)) * self.positive(self._rank + 1)
+        cost = self.xp.log(self.positive(self.solution.counts.nobs)) * self._estimated
         return self.unless(self._deviance + cost, self.flagged())
 
     # Coefficients
@@ -237,32 +295,41 @@ class Statistics:
             return self.unless(la.copy(self.coefficients[..., 0]), self.flagged())
         return self.unless(self.xp.zeros_like(self.response.unexplained), self.flagged())
 
-    def _squared_spread(self, rows: Array) -> Array:
-        rows = self._whitened(rows)
-        return la.dot(rows, rows)
+    def _under_roots(self, square: Callable[[Array], Array], rows: Array) -> tuple[Array, Array]:
+        """`square` of the rows times the sandwich's factors: in all, and before subtracting."""
+        added = square(rows if self.root is None else la.matmul(rows, self.root.mT))
+        return added if self.minus is None else added - square(
+            la.matmul(rows, self.minus.mT)
+        ), added
 
-    def _whitened(self, rows: Array) -> Array:
-        return rows if self.root is None else la.matmul(rows, self.root.mT)
+    def _squared_spread(self, rows: Array) -> Array:
+        squares = self._under_roots(_squares, rows)[0]
+        return squares if self.minus is None else self.xp.maximum(squares, 0.0)
 
     def is_degenerate(self, rows: Array) -> tuple[Array, ...]:
         """Whether the robust variance of each of `rows` @ effects is noise. No mask if classic."""
         if self.solution.sandwich is None:
             return ()
-        noise = self.solution.sandwich.noise[..., None]
-        return (self._squared_spread(rows) < la.dot(rows, rows) * noise * noise,)
+        noise, (squares, added) = (
+            self.solution.sandwich.noise[..., None],
+            self._under_roots(_squares, rows),
+        )
+        least = _squares(rows) * noise * noise
+        if self.minus is not None:
+            least = least + added * la.precision(self.xp, self.dtype).eps * MOST_CANCELLED
+        return (squares < least,)
 
     @property
     def _sigma(self) -> Array:
         """What `_squared_spread` leaves out, so that fits with one design can share it."""
-        return la.sqrt(self.variance)[..., None] if self.root is None else 1.0
+        return self.sigma[..., None] if self.root is None else 1.0
 
     def spread(self, rows: Array) -> Array:
         """The standard deviations, over the response's unit, of `rows` (..., m, k) @ effects."""
         return la.sqrt(self._squared_spread(rows)) * self._sigma
 
     def covariance(self, rows: Array) -> Array:
-        rows = self._whitened(rows)
-        products = la.matmul(rows, rows.mT)
+        products = self._under_roots(lambda rows: la.matmul(rows, rows.mT), rows)[0]
         return products * self.variance[..., None, None] if self.root is None else products
 
     def _scaled_rows(self) -> tuple[Array, Array | None, Array]:
@@ -362,8 +429,9 @@ class Statistics:
             return self.test_result(statistic, df, df == 0)
         # All slopes are 0 just when all their effects are.
         effects, unused = self.response.effects[..., first:], self.design.aliased[..., first:]
-        spread = sandwich.root[..., first:].mT
-        statistic, singular = robust_wald(backend, effects, spread, sandwich.noise, unused)
+        spreads = tree_map(lambda root: root[..., first:].mT, (sandwich.root, sandwich.minus))
+        statistic, singular = robust_wald(backend, effects, *spreads, sandwich.noise, unused)
+        df = df if self.solution.absorbed is None else la.count(~unused)
         return self.test_result(statistic / self.positive(df), df, df == 0, singular)
 
     def f(self) -> Array:
@@ -374,6 +442,16 @@ class Statistics:
         if one_slope:
             return Statistics(self.backend, self.solution, last=True).pvalue()[..., 0]
         return exp_of(self.backend, log_pvalue(self.backend, "F", self._overall()))
+
+    def chi2_pvalue(self) -> Array:
+        rss = self.unless(self.rss(), self._df_resid <= 0)
+        return exp_of(
+            self.backend, log_pvalue(self.backend, "chi-square", Test(rss, self._df_resid, None))
+        )
+
+
+def _squares(rows: Array) -> Array:
+    return la.dot(rows, rows)
 
 
 def exp_of(backend: Backend, logs: Array) -> Array:

@@ -13,11 +13,11 @@ from manyfit._lstsq.fits import solve
 from manyfit._lstsq.solution import Solution, shifted_params
 from manyfit._models import projection
 from manyfit._models.projection import Projection, project, project_exactly
-from manyfit._models.robust import fit_dense, with_cluster_weights
+from manyfit._models.robust import Clusters, fit_dense, with_cluster_weights
 from manyfit._models.sandwich import Covariance
 from manyfit._stats.hypothesis import Test
 from manyfit._stats.inference import Statistics
-from manyfit._stats.prediction import new_rows, plane
+from manyfit._stats.prediction import nan_where, new_rows, plane
 from manyfit._status import CONSTANT_Y
 from manyfit._tree import Array, tree_map
 
@@ -47,16 +47,17 @@ class Diagnosis(NamedTuple):
 
 
 def diagnose(
-    backend: Backend, options: tuple[Model, Covariance | None], data: Data, clusters: Array | None
+    backend: Backend, options: tuple[Model, Covariance | None], data: Data, clusters: Clusters
 ) -> Diagnosis:
     solution = fit_dense(backend, options, data, clusters)
     data, _ = with_cluster_weights(backend, *options, data, clusters)
-    plain = solution._replace(sandwich=None)
+    counts = solution.counts._replace(absolute=None)
+    plain = solution._replace(sandwich=None, effective=None, counts=counts)
     return Diagnosis(solution, backend.run_blocked(_influence, options[0], data.ndim, data, plain))
 
 
 def diagnose_no_rows(
-    backend: Backend, options: tuple[Model, Covariance | None], data: Data, clusters: Array | None
+    backend: Backend, options: tuple[Model, Covariance | None], data: Data, clusters: Clusters
 ) -> Diagnosis:
     """The solver is given one removed row in place of none, which users must not see."""
     solution, influence = diagnose(backend, options, data, clusters)
@@ -125,7 +126,7 @@ def _of_block(backend: Backend, model: Model, data: Data, solution: Solution) ->
     exact = fit.unexplained <= la.precision(xp, model.dtype).eps ** 2
     untestable = fit.flagged(CONSTANT_Y) | exact
     errors = la.only(
-        ~untestable[..., None], rows.whitened(found.residuals[..., None, :])[..., 0, :]
+        ~untestable[..., None], rows.own(found.residuals[..., None, :], root=True)[..., 0, :]
     )
     standard = errors / xp.sqrt(xp.where(exact, 1.0, fit.variance))[..., None]
     df, root = fit.positive(fit.df_resid() - 1)[..., None], xp.sqrt(found.rest)
@@ -141,9 +142,9 @@ def _of_block(backend: Backend, model: Model, data: Data, solution: Solution) ->
     )
     return Influence(
         per_row,
-        fit.unless(_durbin_watson(backend, standard, keep), untestable),
+        fit.unless(_durbin_watson(backend, standard, keep), untestable | (rows.copies is not None)),
         _breusch_pagan(fit, model, data, rows, standard, untestable),
-        _jarque_bera(fit, standard, keep, untestable),
+        _jarque_bera(fit, rows, standard, keep, untestable),
     )
 
 
@@ -159,7 +160,8 @@ def _breusch_pagan(
 ) -> Test:
     """n R² of the squared residuals on X and a constant."""
     backend = fit.backend
-    keep = None if rows.keep is None else Operand(rows.keep.mT)
+    counted = rows.keep if rows.copies is None else rows.copies
+    keep = None if counted is None else Operand(counted.mT)
     squares = Data(data.x, Operand((errors * errors)[..., None]), keep)
     auxiliary = Statistics(
         backend, solve(backend, model._replace(intercept=True, omit=False, axis=-1), squares)
@@ -169,26 +171,31 @@ def _breusch_pagan(
     return Test(fit.unless(statistic, untestable, backend.xp.isnan(r2), df <= 0), df, None)
 
 
-def _jarque_bera(fit: Statistics, errors: Array, keep: Array, untestable: Array) -> Test:
+def _jarque_bera(
+    fit: Statistics, rows: Rows, errors: Array, keep: Array, untestable: Array
+) -> Test:
     xp, n = fit.xp, fit.positive(fit.solution.counts.nobs)
-    centred = xp.where(keep, errors - (la.sum(errors) / n)[..., None], 0.0)
-    squares = centred * centred
+    copies = 1 if rows.copies is None else rows.copies[..., 0, :]
+    centred = xp.where(keep, errors - (la.sum(errors * copies) / n)[..., None], 0.0)
+    squares = centred * centred * copies
     variance = la.sum(squares) / n
     flat = variance == 0
     variance = xp.where(flat, 1.0, variance)
     skew_squared = (la.dot(squares, centred) / n) ** 2 / variance**3
-    excess = la.dot(squares, squares) / n / variance**2 - 3
+    excess = la.dot(squares, centred * centred) / n / variance**2 - 3
     statistic = fit.unless(n / 6 * (skew_squared + excess * excess / 4), untestable, flat)
     return Test(statistic, xp.full_like(fit.solution.counts.nobs, 2), None)
 
 
-def deletion_measure(backend: Backend, name: str, diagnosis: Diagnosis) -> Array:
+def deletion_measure(backend: Backend, name: str, rows: PerRow, rank: Array) -> Array:
     """`cooks` or `dffits`, which follow from the other measures."""
-    xp, fit, rows = backend.xp, Statistics(backend, diagnosis.solution), diagnosis.influence.rows
-    values = rows.rstandard if name == "cooks" else rows.rstudent
+    xp, values = backend.xp, rows.rstandard if name == "cooks" else rows.rstudent
     gap = xp.isnan(values)
     values, odds = xp.where(gap, 0.0, values), xp.where(gap, 0.0, rows.odds)
     if name == "cooks":
-        return fit.unless(values * values * odds / fit.positive(fit.rank())[..., None], gap)
-    infinite = xp.isinf(values)
-    return fit.unless(xp.where(infinite, values, la.finite(values) * la.sqrt(odds)), gap)
+        return nan_where(
+            backend, gap, values * values * odds / la.cast(xp.maximum(rank, 1), odds.dtype)
+        )
+    return nan_where(
+        backend, gap, xp.where(xp.isinf(values), values, la.finite(values) * la.sqrt(odds))
+    )

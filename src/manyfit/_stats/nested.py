@@ -102,4 +102,6 @@ def nested_test(big: Statistics, small: Statistics) -> Test:
         statistic, vague = xp.where(nested, tested, statistic), vague & ~nested
     different = different | (small.solution.counts.nobs != big.solution.counts.nobs)
     gaps = (gained <= 0, different, vague, small.flagged(CONSTANT_Y))
+    if big.known:
+        return big.test_result(statistic, gained, *gaps[:3], small.flagged())._replace(df_den=None)
     return big.test_result(statistic / big.positive(gained), gained, *gaps)

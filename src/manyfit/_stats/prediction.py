@@ -7,6 +7,7 @@ from manyfit._backends import Backend
 from manyfit._data import Data, Model, Operand
 from manyfit._layouts.columns import apply
 from manyfit._layouts.rows import Rows
+from manyfit._lstsq.dependence import NewRows, breaks_dependence
 from manyfit._lstsq.solution import Design, shifted_params
 from manyfit._stats.inference import Statistics
 from manyfit._tree import Array, joint_shape
@@ -27,28 +28,15 @@ def new_rows(
         return columns, unknown
     fixed = backend.stop_gradient((design, columns))
     if not backend.compiles:
-        return columns, unknown | breaks_dependence(backend, *fixed)
+        return columns, unknown | breaks_dependence(NewRows(backend), *fixed)
     shape = (*joint_shape(design.aliased.shape[:-1], columns.shape[:-2]), columns.shape[-1])
     broken = backend.apply_where(
         xp.any(design.aliased),
-        lambda _: breaks_dependence(backend, *fixed),
+        lambda _: breaks_dependence(NewRows(backend), *fixed),
         xp.zeros(shape, bool),
         1,
     )
     return columns, unknown | broken
-
-
-def breaks_dependence(backend: Backend, design: Design, columns: Array) -> Array:
-    """Whether a row departs from an aliased column's dependence by more than rounding could."""
-    xp, aliased = backend.xp, design.aliased[..., None]
-    z, size = apply(backend, design.basis, columns), xp.abs(columns)
-    if design.origin is not None:
-        offsets = la.pad(xp.abs(design.origin), 1, -1, before=True)[..., None]
-        size = size + size[..., :1, :] * offsets
-    # The dependence is known only up to the training rows' noise, which extrapolation magnifies.
-    magnified = la.norm(xp.where(aliased, 0.0, z).mT)[..., None, :]
-    rounding = la.precision(xp, z.dtype).aliasing * apply(backend, xp.abs(design.basis), size)
-    return xp.any(aliased & ~(xp.abs(z) <= 2 * (magnified + rounding)), axis=-2)
 
 
 def plane(backend: Backend, level: Array | None, shifted: Array, columns: Array) -> Array:
@@ -87,7 +75,7 @@ def predict_interval(
         if weights.missing is not None:
             unknown = unknown | weights.missing[..., 0]
         noise = 1 / xp.where(given > 0, given, 1.0)
-        spread = xp.sqrt(la.dot(z, z) + noise) * la.sqrt(fit.variance)[..., None]
+        spread = xp.sqrt(la.dot(z, z) + noise) * fit.sigma[..., None]
     half = spread * (fit.critical(tail) * fit.response.unit)[..., None]
     gaps = (unknown, *fit.is_degenerate(z), *(gap[..., None] for gap in fit.no_inference()))
     return fit.unless(values - half, *gaps), fit.unless(values + half, *gaps)

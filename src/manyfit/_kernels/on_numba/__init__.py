@@ -14,10 +14,20 @@ from manyfit._kernels.on_numba.groups import (
     group_ranges,
     group_residual_squares,
 )
+from manyfit._kernels.on_numba.recurrence import recurrence
 from manyfit._kernels.on_numba.windows import window_products
 
 __all__ = [
-    "cross_products", "doubled_products", "group_cross_products", "group_doubled_products",
-    "group_ranges", "group_residual_squares", "ranges", "residual_squares", "response_products",
-    "solve_normal", "window_products",
+    "cross_products",
+    "doubled_products",
+    "group_cross_products",
+    "group_doubled_products",
+    "group_ranges",
+    "group_residual_squares",
+    "ranges",
+    "recurrence",
+    "residual_squares",
+    "response_products",
+    "solve_normal",
+    "window_products",
 ]  # fmt: skip

@@ -12,7 +12,10 @@ def stored_type(array: Array) -> DType:
 
 
 def is_readable(model: Model, data: Data, index: Index = None) -> bool:
-    """Whether all values have a type that the processor has, and convert without rounding."""
+    """Whether all values have a type that the processor has, and convert without rounding.
+
+    Kernels count rows, and not frequencies.
+    """
 
     def converts(operand: Operand) -> bool:
         values, dtype = operand.values, operand.values.dtype
@@ -26,7 +29,7 @@ def is_readable(model: Model, data: Data, index: Index = None) -> bool:
             ]
         return max(-int(values.min()), int(values.max())) <= 2 ** precision(np, model.dtype).bits
 
-    return all(map(converts, data.operands))
+    return model.weight_type != "frequency" and all(map(converts, data.operands))
 
 
 def addresses(array: Array, batch: Shape, index: Index = None) -> Array:
