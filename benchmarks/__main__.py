@@ -9,7 +9,7 @@ import platform
 import sys
 from pathlib import Path
 
-from benchmarks import adapters, dense, footprint, inference, layouts, transforms
+from benchmarks import adapters, dense, footprint, inference, layouts, panels, scans, transforms
 from benchmarks.harness import Library, gpu_libraries, installed, report
 from benchmarks.survey import survey
 
@@ -31,6 +31,9 @@ SUITES = {
     "torch": ("Dense batches, alone and with the gradient", transforms.tensors, ("torch",)),
     "probes": ("Ridge at the size of a linear probe", transforms.probes, BOTH),
     "tables": ("Tables", adapters.tables, ("numpy",)),
+    "panels": ("Panels and time series", panels.panels, ("numpy",)),
+    "covariances": ("Robust covariances", panels.covariances, BOTH),
+    "scans": ("Mass testing", scans.scans, BOTH),
     "lags": ("Terms that read other rows", adapters.lags, ("numpy",)),
     "cubes": ("Dask", adapters.cubes, ("numpy",)),
     "survey": ("Every interface", survey, (*BOTH, "cupy")),

@@ -20,6 +20,9 @@ from manyfit._layouts.dense import Dense
 from manyfit._layouts.discounted import recurrence
 from manyfit._layouts.groups import Grouping, Groups
 from manyfit._linalg import cholesky, doubled
+from manyfit._models.robust import fit_dense
+from manyfit._models.sandwich import Covariance
+from manyfit._results.base import Labels
 from manyfit._tree import leaves, tree_map
 
 REFERENCE, NUMBA = NumpyBackend(()), NumpyBackend(("on_numba",))
@@ -182,6 +185,24 @@ def test_recurrence(taken, rng, dtype):
     assert taken == {"recurrence"}
 
 
+@pytest.mark.numba
+@pytest.mark.parametrize("trouble", TROUBLES)
+@pytest.mark.parametrize(
+    "covariance",
+    [("HC1",), ("HC2",), ("HC3",), ("HAC", 3), ("HAC", 90), ("AR1",), ("cluster", 30)],
+    ids=str,
+)
+def test_score_products(taken, rng, dtype, covariance, trouble):
+    model, data = sample(rng, (37, 71, 2), dtype, trouble)
+    codes = (rng.integers(0, 29, (1, 71, 1)),) if covariance[0] == "cluster" else None
+    options = (model, Covariance(*covariance, tidy=True))
+    both = (
+        mf.Fit(fit_dense(backend, options, data, codes), Labels()) for backend in (NUMBA, REFERENCE)
+    )
+    same(*((fit.cov, fit.df_inference) for fit in both), 8000 * np.finfo(dtype).eps)
+    assert "score_products" in taken
+
+
 def normal_equations(rng, fits, k, dtype):
     rows = rng.normal(size=(fits, k + 1, 5 * k + 5))
     return Sums.of(Origins(), (rows @ rows.mT).astype(dtype), None)[1:4]
@@ -230,6 +251,7 @@ def test_public_calls_reach_every_kernel(taken, rng):
     X, y = realistic(rng, (40,), 30, 2)
     X[0, :, 1], y[1] = X[0, :, 0] + 1e-6 * X[0, :, 1], 3.0
     mf.ols(X, y), mf.ols(X[1], y), mf.rolling(X, y, 9), mf.rolling(X, y, halflife=9)
+    mf.ols(X, y, cov_type="HC1")
     mf.grouped(X.reshape(-1, 2), y.ravel(), np.arange(y.size) // 30)
     assert taken == set(sys.modules["manyfit._kernels.on_numba"].__all__)
 

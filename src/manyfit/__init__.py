@@ -8,6 +8,8 @@ from manyfit._dask.lazy import LazyResult
 from manyfit._entry.comparisons import compare, fama_macbeth, fdr
 from manyfit._entry.dense import line, ols, pearson
 from manyfit._entry.layouts import grouped, rolling
+from manyfit._entry.pairs import top_pairs
+from manyfit._entry.permutations import permutation_test
 from manyfit._entry.ridge import ridge
 from manyfit._formula.entry import diagnose, formula, residuals
 from manyfit._inputs.options import AR1, HAC, Cluster, TwoWayCluster
@@ -16,6 +18,7 @@ from manyfit._results.fit import Correlation, Fit, LineFit
 from manyfit._results.hypothesis import TestResult
 from manyfit._results.premia import FamaMacBeth
 from manyfit._results.ridge_fit import RidgeFit
+from manyfit._results.scans import PermutationResult, TopPairs
 from manyfit._status import Status
 
 __version__ = "0.1.0"
@@ -30,9 +33,11 @@ __all__ = [
     "Fit",
     "LazyResult",
     "LineFit",
+    "PermutationResult",
     "RidgeFit",
     "Status",
     "TestResult",
+    "TopPairs",
     "TwoWayCluster",
     "compare",
     "diagnose",
@@ -43,10 +48,12 @@ __all__ = [
     "line",
     "ols",
     "pearson",
+    "permutation_test",
     "residuals",
     "ridge",
     "rolling",
     "thread_limit",
+    "top_pairs",
 ]
 
 

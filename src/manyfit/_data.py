@@ -47,6 +47,12 @@ class Operand(NamedTuple):
         high, bits = xp.astype(self.values, dtype), self._wide_bits(xp, dtype)
         if not bits:
             return high, self.low if self.low is None else xp.astype(self.low, dtype)
+        if bits == 64 and dtype == xp.float32 and xp.isdtype(self.values.dtype, "signed integer"):
+            # Some devices have no float64.
+            near = xp.minimum(high, 2.0**63 - 2.0**39)
+            return high, xp.astype(self.values - xp.astype(near, self.values.dtype), dtype) + (
+                near - high
+            )
         # Without its last bits, an integer is exact in a float of its own width.
         wide, last_bits = (xp.float64, 2047) if bits == 64 else (xp.float32, 255)
         rest = self.values & last_bits
@@ -107,6 +113,8 @@ class Model(NamedTuple):
     min_obs: int = 1
     #: "relative", "frequency" or "absolute".
     weight_type: str = "relative"
+    #: Whether X spans a constant, which then stands for the intercept.
+    given: bool = False
 
     @property
     def k(self) -> int:

@@ -132,14 +132,15 @@ class Backend:
                 target[region(target)] = values
 
         # Only from two fits on does a result of size 1 show that it is shared.
-        self._each(run_block, cuts_of(batch, block, shortest=2))
+        self.each(run_block, cuts_of(batch, block, shortest=2))
         return results[None]
 
     def _empty(self, likes: list[Array], shapes: list[Shape]) -> list[Array]:
         pairs = zip(likes, shapes, strict=True)
         return [self.xp.empty(shape, dtype=like.dtype, device=self.device) for like, shape in pairs]
 
-    def _each(self, function: Callable[[Any], Item], items: Sequence[Any]) -> list[Item]:
+    def each(self, function: Callable[[Any], Item], items: Sequence[Any]) -> list[Item]:
+        """`function` of each item, in any order."""
         return [function(item) for item in items]
 
     def fold(
@@ -198,11 +199,11 @@ class Backend:
 
         That gives the places and, where a run is padded with repeats, a mask of the real ones.
         """
-        places = self._true_places(mask)
+        places = self.true_places(mask)
         total = places.shape[0]
         return -(-total // size), lambda i: (places[i * size : min((i + 1) * size, total)], None)
 
-    def _true_places(self, mask: Array) -> Array:
+    def true_places(self, mask: Array) -> Array:
         return mask.nonzero()[0]
 
     def apply_where(
@@ -222,7 +223,7 @@ class Backend:
             values = function(index)
             current[0] = tree_map(lambda a, b: self.scatter(a, index, b), current[0], values)
 
-        self._each(apply, range(count))
+        self.each(apply, range(count))
         return current[0]
 
     def chosen(self, mask: Array, new: Tree, old: Tree) -> Tree:

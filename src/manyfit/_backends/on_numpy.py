@@ -42,7 +42,7 @@ class NumpyBackend(Backend):
             arrays.append(stored.transpose([order.index(axis) for axis in range(like.ndim)]))
         return arrays
 
-    def _each(self, function: Callable[[Any], Item], items: Sequence[Any]) -> list[Item]:
+    def each(self, function: Callable[[Any], Item], items: Sequence[Any]) -> list[Item]:
         return map_threaded(function, items)
 
     def fold(
@@ -54,7 +54,7 @@ class NumpyBackend(Backend):
     ) -> Tree:
         # Threads take short runs of parts, which keeps an interrupt prompt.
         in_pairs, length = functools.partial(super().fold, merge=merge), min(-(-count // 4), 32)
-        totals = self._each(
+        totals = self.each(
             lambda start: in_pairs(lambda i: part(start + i), min(length, count - start)),
             range(0, count, length),
         )

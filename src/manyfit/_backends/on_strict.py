@@ -19,7 +19,7 @@ class StrictBackend(Backend):
         defaults = xp.__array_namespace_info__().default_dtypes(device=device)
         self.default_float, self.default_int = defaults["real floating"], defaults["indexing"]
 
-    def _true_places(self, mask: Array) -> Array:
+    def true_places(self, mask: Array) -> Array:
         return self.xp.nonzero(mask)[0]
 
     def index(self, values: Array, key: tuple[Any, ...]) -> Array:

@@ -136,7 +136,7 @@ class TorchBackend(Backend):
             solution = solution + Inverse.apply(solve, missed - missed.detach())
         return solution
 
-    def _true_places(self, mask: Array) -> Array:
+    def true_places(self, mask: Array) -> Array:
         return mask.nonzero()[:, 0]
 
     def apply_where(

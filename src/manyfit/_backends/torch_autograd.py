@@ -142,11 +142,13 @@ class Call:
 
         def linear(tangents: dict[int, Array]) -> dict[int, Array]:
             changes = self.changes(saved, [tangents.get(i) for i in range(len(wanted))], pulled)
-            return {i: c for i, c in enumerate(changes) if c is not None and pulls[i] is not None}
+            used = {i: c for i, c in enumerate(changes) if c is not None and pulls[i] is not None}
+            # `vjp` refuses a function without outputs.
+            return used or {-1: 0 * next(iter(tangents.values())).sum()}
 
         zeros = {i: saved[i].new_zeros(()).expand_as(saved[i]) for i, w in enumerate(wanted) if w}
         used, transposed = torch.func.vjp(linear, zeros)
-        found = transposed({i: pulls[i] for i in used})[0] if used else {}
+        found = transposed({i: pulls[i] if i >= 0 else used[i] for i in used})[0]
         return [found.get(i) for i in range(len(wanted))]
 
 

@@ -17,6 +17,7 @@ from manyfit._inputs.problem import Problem, with_a_row
 from manyfit._kernels import for_size
 from manyfit._layouts.merge import merge
 from manyfit._lstsq.fits import partial_sums, solve_partial
+from manyfit._models.given import with_constant
 from manyfit._models.partial import fit_partial, last_column_only
 from manyfit._models.robust import fit_dense
 from manyfit._results.base import Labels, Result, with_ndim
@@ -62,6 +63,7 @@ class _Job:
     def solve(self, parts: Array, **_: Any) -> Array:
         with thread_limit(1):
             solution = NUMPY.run(solve_partial, self.model, None, _merged(parts).item())
+            solution = with_constant(NUMPY, solution) if self.model.given else solution
             if self.function is fit_partial:
                 solution = last_column_only(NUMPY, solution)
         return boxed(self.result(solution, self.labels), parts.ndim)

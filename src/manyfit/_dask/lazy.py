@@ -114,8 +114,8 @@ class LazyResult:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        if name == "loc":
-            raise AttributeError("loc needs the result in memory: compute() it first")
+        if name in ("loc", "moderated"):
+            raise AttributeError(f"{name} needs the result in memory: compute() it first")
         if name in ("names", "keys"):
             return getattr(self._sample, name)
         if name in ("summary", "to_frame", "broadcast"):

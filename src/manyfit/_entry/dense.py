@@ -1,14 +1,14 @@
 """Fits whose rows form a regular array."""
 
-import math
 from typing import Any
 
 import numpy as np
 
+from manyfit._data import has_gaps
 from manyfit._entry.execute import absorbing, execute, labels_of
 from manyfit._inputs.arguments import argument
 from manyfit._inputs.options import CovType, lags_of
-from manyfit._inputs.problem import in_time_order, prepare
+from manyfit._inputs.problem import in_time_order, is_all_pairs, prepare
 from manyfit._models.absorb import fit_absorbed
 from manyfit._models.partial import fit_partial
 from manyfit._models.robust import fit_dense
@@ -22,7 +22,7 @@ def ols(
     y: Any,
     *,
     weights: Any = None,
-    intercept: bool = True,
+    intercept: bool | str = True,
     nan_policy: str = "propagate",
     cov_type: CovType = "classic",
     axis: int = -1,
@@ -37,9 +37,10 @@ def ols(
 
     :param X: The predictors, without a column of ones. A 2-D `X` is one design, and a 1-D `X` one
         predictor. With p = 0 the fit is the mean.
-    :param y: The responses.
+    :param y: The responses. With one design, they may be a SciPy sparse array.
     :param weights: Relative inverse variances, laid out as `y` is or 1-D. Weight 0 removes a row.
-    :param intercept: Whether to fit one. It is the first parameter.
+    :param intercept: Whether to fit one. It is the first parameter. `"given"` says that X spans a
+        constant itself: none is added, and TSS, R² and F are centred.
     :param nan_policy: `"omit"` removes, for each fit, the rows with a NaN. Masked entries and
         nulls are always removed.
     :param cov_type: `"classic"`, `"HC0"` to `"HC3"`, `HAC(lags)`, `AR1()`, `Cluster(codes)` or
@@ -59,7 +60,7 @@ def ols(
     problem = prepare(
         [argument("X", X)], None, y,
         weights=weights, intercept=intercept, nan_policy=nan_policy, cov_type=cov_type, axis=axis,
-        weight_type=weight_type, min_obs=min_obs, absorb=absorb,
+        weight_type=weight_type, min_obs=min_obs, absorb=absorb, sparse=True,
     )  # fmt: skip
     if problem.factors:
         if not problem.model.exact:
@@ -95,7 +96,7 @@ def line(
     problem = prepare(
         [] if covariates is None else [argument("covariates", covariates)], argument("x", x), y,
         weights=weights, intercept=intercept, nan_policy=nan_policy, cov_type=cov_type, axis=axis,
-        weight_type=weight_type, min_obs=min_obs, call="line({}{})",
+        weight_type=weight_type, min_obs=min_obs, call="line({}{})", sparse=True,
     )  # fmt: skip
     if problem.columns is not None and problem.data.x[-1].values.ndim > 1:
         # This table's columns are separate fits.
@@ -124,12 +125,16 @@ def pearson(
     <Correlation: r=0.892844, pvalue=0.0414242, nobs=5>
     """
     options: Any = {"weights": weights, "intercept": True, "nan_policy": nan_policy, "axis": axis}
-    options |= {"weight_type": weight_type, "min_obs": min_obs}
+    options |= {"weight_type": weight_type, "min_obs": min_obs, "sparse": True}
     options["call"], series = "pearson({}{})", argument("x", x)
     problem = prepare(
         [] if covariates is None else [argument("covariates", covariates)], series, y, **options
     )
-    if covariates is None and not problem.model.omit and _is_all_pairs(problem.batches[:2]):
+    if (
+        covariates is None
+        and not has_gaps(problem.model, problem.data)
+        and is_all_pairs(problem.batches[:2])
+    ):
         # Centring each series first leaves less to compute and to keep for each pair.
         covariates = np.empty((problem.n, 0), np.int8)
         problem = prepare([argument("covariates", covariates)], series, y, **options)
@@ -137,18 +142,12 @@ def pearson(
     return execute(problem, function, (problem.model, None), Correlation, labels_of(problem))
 
 
-def _is_all_pairs(batches: list[tuple[int, ...]]) -> bool:
-    if not all(batches) or not all(isinstance(size, int) for batch in batches for size in batch):
-        return False
-    return math.prod(np.broadcast_shapes(*batches)) > 8 * max(map(math.prod, batches))
-
-
 def diagnose(
     X: Any,
     y: Any,
     *,
     weights: Any = None,
-    intercept: bool = True,
+    intercept: bool | str = True,
     nan_policy: str = "propagate",
     cov_type: CovType = "classic",
     axis: int = -1,

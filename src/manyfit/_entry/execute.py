@@ -5,7 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from manyfit._dask.graph import lazy_result
+from manyfit._entry.sparse import run_sparse
 from manyfit._extras import require
+from manyfit._inputs.arrays import is_sparse
 from manyfit._inputs.labels import same_labels
 from manyfit._inputs.problem import Problem
 from manyfit._models.absorb import Absorbing
@@ -30,7 +32,7 @@ def labels_of(problem: Problem, default: tuple[str, ...] | None = None) -> Label
     elif covariance is not None and covariance.second:
         method = "two-way cluster"
     return Labels(
-        ("Intercept",) * (model.intercept and not problem.factors) + names,
+        ("Intercept",) * (model.intercept and not (problem.factors or model.given)) + names,
         problem.columns,
         method,
         problem.library,
@@ -92,7 +94,13 @@ def execute(
     """`time_axis` is where the result has a batch axis for the rows, if it has one."""
     if problem.lazy:
         return lazy_result(problem, function, options, result, labels, per_fit, time_axis)
-    found = result(problem.run(function, options, *per_fit), labels)
+    sparse = is_sparse(problem.data.y.values)  # type: ignore[union-attr]
+    tree = (
+        run_sparse(problem, function, options, *per_fit)
+        if sparse
+        else problem.run(function, options, *per_fit)
+    )
+    found = result(tree, labels)
     if time_axis is None and not problem.labelled:
         return found
     return result(found._tree, labels._replace(keys=_keys(problem, found.shape, time_axis)))

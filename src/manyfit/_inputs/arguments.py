@@ -13,6 +13,7 @@ from manyfit._inputs.arrays import (
     Axis,
     check_real,
     is_lazy,
+    is_sparse,
     libraries_of,
     table_library,
     unmasked,
@@ -25,12 +26,22 @@ from manyfit._tree import tree_map
 _WITHOUT_UNITS = {"astropy": "to_value(unit)", "unyt": "to_value(unit)", "pint": "m_as(unit)"}
 
 
-def argument(name: str, value: Any, columns: Sequence[Any] | None = None) -> Argument:
-    """If its columns have labels and `columns` is given, those are taken."""
+def argument(
+    name: str, value: Any, columns: Sequence[Any] | None = None, sparse: bool = False
+) -> Argument:
+    """If its columns have labels and `columns` is given, those are taken.
+
+    With `sparse`, a SciPy sparse matrix stays one.
+    """
     if type(value) is np.ndarray and value.dtype.kind == "f":
         return Argument(name, Operand(value))
     if isinstance(value, Argument):
         return value
+    if sparse and is_sparse(value):
+        if value.ndim != 2 or 0 in value.shape:
+            return argument(name, value.toarray())
+        check_real(name, value.dtype)
+        return Argument(name, Operand(value if value.format in ("csr", "csc") else value.tocsr()))
     if isinstance(value, str | dict):
         kind, cure = "text", "For a formula on a table, call formula(spec, data)"
         if isinstance(value, dict):
@@ -132,6 +143,13 @@ def _from_array(name: str, value: Any) -> Argument:
         raise _ragged(name) from error
     check_real(name, operand.values.dtype)
     return Argument(name, operand)
+
+
+def in_memory(block: Operand) -> Operand:
+    """A block of a sparse or a Dask array, as a dense one."""
+    if is_sparse(block.values):
+        return Operand(block.values.toarray())
+    return unmasked(block.values.compute()) if is_lazy(block.values) else block
 
 
 def complete(given: Argument) -> Argument:

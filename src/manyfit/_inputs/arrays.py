@@ -50,6 +50,10 @@ def table_library(value: Any) -> str | None:
     return next(iter(libraries_of(value).intersection(TABLE_LIBRARIES)), None)
 
 
+def is_sparse(value: Any) -> bool:
+    return type(value) is not np.ndarray and hasattr(value, "tocsr")
+
+
 def is_lazy(value: Any) -> bool:
     return type(value) is not np.ndarray and compat.is_dask_array(value)
 

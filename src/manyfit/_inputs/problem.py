@@ -10,7 +10,7 @@ from manyfit import _linalg as la
 from manyfit._backends import Backend, backend_of
 from manyfit._data import Data, Model, Operand
 from manyfit._inputs.arguments import argument
-from manyfit._inputs.arrays import Argument, is_lazy, on_backend, working_dtype
+from manyfit._inputs.arrays import Argument, is_lazy, is_sparse, on_backend, working_dtype
 from manyfit._inputs.labels import Placed, check_pairs, unsorted_times
 from manyfit._inputs.options import (
     HAC,
@@ -112,6 +112,35 @@ def in_time_order(problem: Problem, repeats: str = "raise") -> tuple[Problem, Ar
     return problem._replace(data=data, clusters=clusters or None), order
 
 
+def is_all_pairs(batches: Sequence[Shape]) -> bool:
+    """Whether the fits far outnumber each operand's series."""
+    if not all(isinstance(size, int) for batch in batches for size in batch):
+        return False
+    return math.prod(np.broadcast_shapes(*batches)) > 8 * max(map(math.prod, batches))
+
+
+def with_gaps_known(problem: Problem) -> Problem:
+    """NaN as masks on the operands that have any, so that the others can stay shared."""
+    backend, operands = problem.backend, problem.data.operands
+    if not problem.model.omit or problem.lazy:
+        return problem
+    if any(is_sparse(op.values) or not backend.is_concrete(op.values) for op in operands):
+        return problem
+
+    def masked(operand: Operand) -> Operand:
+        if not backend.xp.isdtype(operand.values.dtype, "real floating"):
+            return operand
+        gaps = backend.xp.isnan(operand.values)
+        if not backend.to_host(backend.xp.any(gaps)):
+            return operand
+        return operand._replace(missing=gaps if operand.missing is None else gaps | operand.missing)
+
+    with backend.immediately():
+        operands, first = list(map(masked, operands)), len(problem.data.x)
+    data = Data(tuple(operands[:first]), *operands[first:])
+    return problem._replace(data=data, model=problem.model._replace(omit=False))
+
+
 def with_a_row(backend: Backend, data: Data, clusters: Array | None) -> tuple[Data, Array | None]:
     """No rows at all become one row that is removed."""
     if data.n != 0:
@@ -203,7 +232,7 @@ def prepare(
     y: Any,
     *,
     weights: Any = None,
-    intercept: bool,
+    intercept: bool | str,
     nan_policy: str,
     weight_type: str = "relative",
     min_obs: int | None = None,
@@ -214,6 +243,7 @@ def prepare(
     either_side: bool = False,
     ordered: bool = True,
     call: str = "ols({}{})",
+    sparse: bool = False,
 ) -> Problem:
     """The predictors are the `designs` (..., n, p) and then `x`, which has no column axis.
 
@@ -221,12 +251,17 @@ def prepare(
     on the rows if they are fewer than the columns. With `ordered`, `HAC` and `AR1` sort them by
     time. `call` is the caller's form, for messages.
     """
-    intercept, omit = boolean("intercept", intercept), omits(nan_policy)
+    given = isinstance(intercept, str) and intercept == "given"
+    if given and (absorb is not None or not call.startswith(("ols", "diagnose", "residuals"))):
+        raise ValueError(
+            "intercept='given' is for ols, diagnose and residuals, without groups or absorb"
+        )
+    intercept, omit = given or boolean("intercept", intercept), omits(nan_policy)
     check_cov_type(cov_type)
     weight_type = checked_weight_type(weight_type, weights, cov_type)
     least = 1 if min_obs is None else min(max(whole_number("min_obs", min_obs, 0), 1), 2**31 - 1)
     predictors = [*designs] if x is None else [*designs, x]
-    numeric = [*predictors, argument("y", y)]
+    numeric = [*predictors, argument("y", y, sparse=sparse)]
     if weights is not None:
         numeric.append(argument("weights", weights))
     (covariance, ways), factors = _covariance(cov_type), _factors(absorb, cov_type)
@@ -243,6 +278,10 @@ def prepare(
     backend, lazy = backend_of(*eager, *others), len(eager) < len(arrays)
     if lazy and not backend.on_host:
         raise TypeError("Dask arrays can be mixed only with NumPy arrays")
+    if is_sparse(arrays[first]) and (lazy or not backend.on_host):
+        raise TypeError(
+            "a sparse y goes only with NumPy arrays: convert the others, or call y.toarray()"
+        )
     dtype = working_dtype(backend, [array.dtype for array in arrays[: len(numeric)]])
     operands = [on_backend(backend, item.operand, dtype) for item in numeric]
 
@@ -261,7 +300,7 @@ def prepare(
         Data(tuple(operands[:first]), *operands[first:]),
         tuple(codes_on(backend, c.given.values, c.size) for c in (*ways, *factors)) or None,
         Layout(places, ndim),
-        Model(intercept, omit, dtype, exact, axis, least, weight_type),
+        Model(intercept, omit, dtype, exact, axis, least, weight_type, given),
         covariance,
         n,
         predictors[-1].columns,
@@ -270,4 +309,6 @@ def prepare(
         labelled,
         factors,
     )
+    if omit and ndim > 1 and is_all_pairs(problem.batches):
+        problem = with_gaps_known(problem)
     return in_time_order(problem)[0] if ordered and lags_of(cov_type) is not None else problem

@@ -15,7 +15,15 @@ from manyfit._linalg.products import LONGEST_SUM
 from manyfit._tree import Array, Shape, joint_shape
 
 __all__ = [
-    "any_column", "apply", "cross", "gram", "masked", "minimum_from_end", "shifted", "solve_normal",
+    "any_column",
+    "apply",
+    "cross",
+    "gram",
+    "masked",
+    "minimum_from_end",
+    "places_of_largest",
+    "shifted",
+    "solve_normal",
     "unsort",
 ]  # fmt: skip
 
@@ -243,6 +251,12 @@ def _inverse(upper: Array) -> Array:
     second = inverse[..., half:, half:] = _inverse(upper[..., half:, half:])
     inverse[..., :half, half:] = -(first @ upper[..., :half, half:]) @ second
     return inverse
+
+
+def places_of_largest(backend: Backend, values: Array, count: int) -> Array:
+    if count == 1:
+        return values.argmax(-1, keepdims=True)
+    return np.argpartition(values, -count, -1)[..., -count:]
 
 
 def unsort(backend: Backend, values: Array, order: Array) -> Array:

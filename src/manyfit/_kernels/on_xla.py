@@ -16,10 +16,9 @@ from manyfit._linalg.products import LONGEST_SUM
 from manyfit._tree import Array, joint_shape, leaves, tree_map
 
 __all__ = [
-    "apply", "cross", "fuses_columns", "gram", "minimum_from_end", "origins_first", "recurrence",
-    "running_sum",
-    "segment_columns",
-    "solve_normal", "sorting_order", "unsort",
+    "apply", "cross", "fuses_columns", "gram", "minimum_from_end", "origins_first",
+    "places_of_largest", "recurrence", "running_sum", "segment_columns", "solve_normal",
+    "sorting_order", "unsort",
 ]  # fmt: skip
 
 # Up to this many columns, fused arithmetic on each of them beats a matrix product.
@@ -238,6 +237,10 @@ def recurrence(backend: Any, values: Any, factors: Array) -> Array | None:
 def sorting_order(backend: Any, values: Array) -> Array:
     # Floats that are not negative are in the order of their bits, which XLA compares much faster.
     return jnp.argsort(values.view(f"i{values.dtype.itemsize}"), stable=False)
+
+
+def places_of_largest(backend: Any, values: Array, count: int) -> Array:
+    return lax.top_k(values, count)[1]
 
 
 def unsort(backend: Any, values: Array, order: Array) -> Array:

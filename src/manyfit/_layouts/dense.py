@@ -225,7 +225,10 @@ class Dense(Visitable):
             algebra /= 16
         loads = [(shape, size / span) for shape, size in loads]
         loads += [(designs, algebra * model.k**2), (batch, algebra * (2 * model.k + 1))]
-        if designs != batch:
+        if designs != batch and batch_of([data.y]) != data.batch:
+            # Of all pairs, a block needs many series on both sides for its products to be fast.
+            loads = [(shape, size / 2) for shape, size in self._loads()] + loads[-2:]
+        elif designs != batch:
             # Each block factorises its designs, so it takes enough responses to outweigh that.
             loads.append((designs, 8 * data.n * model.k / span))
         if given.x is None and fused("origins_first", backend, model, data):

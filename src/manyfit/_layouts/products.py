@@ -46,21 +46,38 @@ def heaviest_row(rows: Rows) -> Origins:
         # The middle of a trend is nearer to its mean than the start is.
         rank = la.cast(la.arange(rows.backend, rows.n) == rows.n // 2, xp.int8) + 1
         merit = la.cast(rows.keep, xp.int8) * rank
-    return origins_at(rows, xp.argmax(merit, axis=-1, keepdims=True))
+    place = xp.argmax(merit, axis=-1, keepdims=True)
+    if not _crosses(rows):
+        return origins_at(rows, place)
+    # Each y keeps one origin for all its designs.
+    middle = xp.full_like(place[(*[slice(1)] * rows.data.ndim, ...)], rows.n // 2)
+    return origins_at(rows, place, middle)
 
 
-def origins_at(rows: Rows, place: Array) -> Origins:
+def _crosses(rows: Rows) -> bool:
+    """Whether each y meets many sets of retained rows, and each of those many y."""
+    if rows.keep is None or rows.y_parts is None:
+        return False
+    batches = (rows.keep.shape[:-2], rows.y_parts[0].shape[:-2])
+    return joint_shape(*batches) not in batches
+
+
+def origins_at(rows: Rows, place: Array, y_place: Array = None) -> Origins:
     """The values on each fit's row at `place` (..., 1, 1)."""
     xp = rows.backend.xp
 
-    def pick(values: Array) -> Array:
+    def pick(values: Array, place: Array = place) -> Array:
         picked = xp.take_along_axis(values, place, axis=-1)[..., 0]
         # A fit may have no retained row in this block.
         return rows.backend.stop_gradient(xp.where(xp.isfinite(picked), picked, 0.0))
 
     if not rows.model.intercept:
         return Origins()
-    y = None if rows.y_parts is None else pick(rows.y_parts[0])[..., 0]
+    y = (
+        None
+        if rows.y_parts is None
+        else pick(rows.y_parts[0], place if y_place is None else y_place)[..., 0]
+    )
     return Origins(la.join([pick(values) for values, _ in rows.x_parts]), y)
 
 
@@ -136,6 +153,16 @@ def response_products(rows: Rows, origins: Origins) -> Sums:
     backend, xp = rows.backend, rows.backend.xp
     if rows.model.intercept and origins.y is None:
         origins = origins._replace(y=backend.barrier(heaviest_row(rows).y))
+    if _crosses(rows):
+        x, y = rows.weighted(rows.x(origins.x)), rows.all_y(origins.y)
+        usable, squares = xp.isfinite(la.dot(y, y)), y * y
+        if backend.may_hold(~usable):
+            # Doubled precision finds out which fits retain the rows that are not finite.
+            y, squares = (xp.where(usable[..., None], own, 0.0) for own in (y, squares))
+        yy = rows.cross(rows.row_weights(), squares)[..., 0] + xp.where(
+            usable, 0.0, la.full(backend, (), math.inf, y.dtype)
+        )
+        return Sums(origins, None, rows.cross(x, y)[..., 0], yy[..., 0], None)  # type: ignore[arg-type]
     x, y = rows.all_x(origins.x), backend.barrier(rows.y(origins.y))
     if rows.keep is not None:
         x = xp.where(xp.isfinite(x), x, 0.0)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from manyfit._backends import backend_of
 from manyfit._linalg.arrays import arange
 from manyfit._linalg.guards import sqrt
-from manyfit._tree import Array
+from manyfit._tree import Array, joint_shape
 
 # A library's sum or product may add its terms one by one, which float32 cannot afford for long.
 LONGEST_SUM = 4096
@@ -76,7 +76,7 @@ def matvec(matrix: Array, vector: Array) -> Array:
         return matrix.dot(vector)
     if matrix.shape[:-2] == vector.shape[:-1] or vector.shape[-1] == 1:
         return dot(matrix, vector[..., None, :])
-    if backend_of(matrix).on_host and math.prod(matrix.shape[:-2]) == 1:
+    if backend_of(matrix).on_host and matrix.shape[-3] == 1:
         # This leaves the batch last in memory.
         return matmul(matrix, vector[..., None])[..., 0]
     return matmul(vector[..., None, :], matrix.mT)[..., 0, :]
@@ -87,6 +87,7 @@ def cross(a: Array, b: Array) -> Array:
     if not _is_long(a):
         # The many fits that share the other operand make the product's rows.
         swap = a.shape[:-2] != b.shape[:-2] and b.shape[-2] == 1
+        swap = swap and joint_shape(a.shape[:-2], b.shape[:-2]) == b.shape[:-2]
         return matmul(b, a.mT).mT if swap else matmul(a, b.mT)
     xp, ((a_runs, a_rest), (b_runs, b_rest)) = backend_of(a).xp, map(_in_runs, (a, b))
     runs = matmul(xp.moveaxis(a_runs, -2, -3), xp.moveaxis(b_runs, -2, -3).mT)

@@ -1,7 +1,8 @@
 """One design for many responses, which may have their own weights and gaps.
 
 If it is ill-conditioned, as polynomials are, every fit would fail the check. So its columns are
-made orthonormal once, in doubled precision. The fits are solved on those, and mapped back.
+made orthonormal once, in doubled precision, and those that are aliased become 0. The fits are
+solved on those, and mapped back.
 """
 
 import math
@@ -15,20 +16,22 @@ from manyfit._kernels import per_fit
 from manyfit._layouts.dense import Dense
 from manyfit._layouts.rows import Rows
 from manyfit._linalg import doubled
-from manyfit._lstsq.solution import Solution, unshift
+from manyfit._lstsq.solution import Design, Solution, unshift
 from manyfit._lstsq.solve import solve_doubled, solve_normal
 from manyfit._status import NEEDS_DOUBLED
-from manyfit._tree import Array
+from manyfit._tree import Array, tree_map
 
 # With fewer responses, the fits are redone as quickly as the new columns are made.
 FEWEST_RESPONSES = 16
 
 
 class Change(NamedTuple):
-    """The new columns are Q = [1, X - origin] @ matrix, of which the first stays 1."""
+    """The new columns are Q = [1, X - origin] @ matrix, of which the first stays as it is."""
 
-    origin: Array
+    origin: Array | None
     matrix: Array
+    #: The columns that are aliased on every row, whatever a fit's gaps and weights.
+    aliased: Array
     #: The squares of the inverse's entries.
     inverse_squares: Array
     #: The largest magnitude in each column of [1, X].
@@ -40,7 +43,7 @@ class SharedDesign(Dense):
     def suits(fits: Dense) -> bool:
         """One column has nothing to be orthogonal to, and the new ones are held whole."""
         data = fits.data
-        if not (data.ndim and fits.model.intercept and len(data.x) == 1 and data.p > 1):
+        if not (data.ndim and len(data.x) == 1 and data.p > 1):
             return False
         fits_count = math.prod(data.batch)
         many = not isinstance(fits_count, int) or fits_count >= FEWEST_RESPONSES
@@ -67,39 +70,52 @@ class SharedDesign(Dense):
         fits = self.with_data(self.data._replace(x=(Operand(columns, None, operand.missing),)))
 
         def on_new_columns(sums: Sums, _: None) -> Solution:
+            if backend.may_hold(change.aliased):
+                unused = change.aliased[..., None] & la.eye(backend, model.k, backend.xp.bool)
+                sums = sums._replace(xx=backend.xp.where(unused, sums.xx[..., :1, :1], sums.xx))
             return _mapped_back(backend, solve(sums, None), sums, change)
 
         # Q is not shifted, or the check would not see what its rounding costs.
-        return fits.map_sums(on_new_columns, None, Origins(backend.xp.zeros_like(change.origin)))
+        return fits.map_sums(
+            on_new_columns, None, Origins(tree_map(backend.xp.zeros_like, change.origin))
+        )
 
 
-def _orthonormal(alone: Dense, middle: Array, wanted: Array) -> tuple[Array, Change]:
-    """Q without its ones (..., n, p). X is only shifted unless `wanted`, or if nearly aliased."""
+def _orthonormal(alone: Dense, middle: Array | None, wanted: Array) -> tuple[Array, Change]:
+    """Q without any ones (..., n, p). X is only shifted unless `wanted`, or if nearly aliased."""
     backend, xp, model = alone.backend, alone.backend.xp, alone.model
     rows = Rows(backend, model, alone.data)
-    eye = la.eye(backend, model.k, model.dtype)
+    eye, limits = la.eye(backend, model.k, model.dtype), la.precision(xp, model.dtype)
 
-    def mixed(_: Any) -> tuple[Array, Array, Array, Array]:
+    def mixed(_: Any) -> tuple[Array, ...]:
         sums = alone.doubled_sums(None)
         origin, basis, aliased = solve_doubled(backend, model, sums, None).design
         assert sums.scales is not None
-        scale = la.cast(sums.scales.x, model.dtype)[..., None]
-        # Beyond this loss, a fit that is redone would get a basis that the others do not suit.
-        limits, squares = la.precision(xp, model.dtype), la.diagonal(doubled.rounded(sums.xx))
-        losses = la.matvec(((basis * scale) ** 2).mT, la.cast(squares, model.dtype))
-        unfit = xp.any(aliased | ~(losses <= limits.column_loss / limits.eps))
-        matrix = xp.where(unfit, eye, basis / basis[..., :1, :1])
-        a = rows.exactly(rows.x_parts, True, la.pad(origin, 1, -1, before=True))
+        scale, x = la.cast(sums.scales.x, model.dtype)[..., None], rows.x(origin)
+        matrix = basis / basis[..., :1, :1]
+        a = rows.exactly(rows.x_parts, model.intercept, tree_map(_after_ones, origin))
         a = doubled.scaled(doubled.of_pair(a), 1 / scale)
         q = la.cast(doubled.rounded(rows.apply(doubled.widened(matrix * scale), a)), model.dtype)
-        inverse = la.cross(q, rows.x(origin)) / la.dot(q, q)[..., None]
-        return q, origin, matrix, xp.where(unfit, eye, inverse * inverse)
 
-    eyes = la.broadcast(eye, (*middle.shape[:-1], *eye.shape))
-    shifted = (rows.x(middle), middle, eyes, eyes)
-    q, origin, *matrices = backend.apply_where(xp.any(wanted), mixed, shifted, 1)
+        # Beyond this loss, a fit that is redone would get a basis that the others do not suit.
+        squares = la.cast(la.diagonal(doubled.rounded(sums.xx)), model.dtype)
+        sound = la.matvec(((basis * scale) ** 2).mT, squares) <= limits.column_loss / limits.eps
+        holds = la.all(xp.abs(q) <= rows.apply(xp.abs(matrix), xp.abs(x)) * (2 * limits.eps))
+        fit = xp.all(xp.where(aliased, holds, sound)) & ~xp.any(aliased[..., 0])
+        q = xp.where(aliased[..., None], 0.0, q)
+        inverse = la.cross(q, x) / xp.where(aliased, 1.0, la.dot(q, q))[..., None]
+        matrix, inverse = (xp.where(fit, own, eye) for own in (matrix, inverse * inverse))
+        return xp.where(fit, q, x), origin, matrix, aliased & fit, inverse
+
+    eyes = la.broadcast(eye, (*[1] * alone.data.ndim, *eye.shape))
+    shifted = (rows.x(middle), middle, eyes, eyes[..., 0] < 0, la.copy(eyes))
+    q, *change = backend.apply_where(xp.any(wanted), mixed, shifted, 1)
     sizes = xp.max(xp.abs(rows.x(None)), axis=-1)
-    return q[..., 1:, :].mT, Change(origin, *matrices, sizes)  # type: ignore[call-arg]
+    return q[..., int(model.intercept) :, :].mT, Change(*change, sizes)  # type: ignore[call-arg]
+
+
+def _after_ones(origin: Array) -> Array:
+    return la.pad(origin, 1, -1, before=True)
 
 
 @per_fit
@@ -107,24 +123,25 @@ def _mapped_back(backend: Backend, solution: Solution, sums: Sums, change: Chang
     """A solution on the new columns, in terms of the old ones."""
     xp, (design, response) = backend.xp, solution[:2]
     limits = la.precision(xp, change.matrix.dtype)
-    basis = la.matmul(change.matrix, design.basis)
-    on_q = la.with_first(response.params, response.params[..., 0] - response.origin)
+    basis, on_q = la.matmul(change.matrix, design.basis), response.params
+    squares = la.matvec(change.inverse_squares.mT, la.diagonal(sums.xx))
+    if change.origin is None:
+        origin, sizes, room = None, xp.sqrt(squares * squares.shape[-1]), 1.0
+    else:
+        origin = la.broadcast(change.origin, design.origin.shape)  # type: ignore[union-attr]
+        sizes, room = change.sizes, basis[..., :1, 0]
+        on_q = la.with_first(on_q, on_q[..., 0] - response.origin)
     shifted = la.matvec(change.matrix, on_q)
 
     # The check saw the new columns, so it could not tell if the old ones are nearly aliased.
-    clear = la.matvec(xp.abs(basis).mT, change.sizes) * (4 * limits.aliasing) <= basis[..., :1, 0]
+    clear = la.matvec(xp.abs(basis).mT, sizes) * (4 * limits.aliasing) <= room
     # Nor could it see what cancels in the coefficients of the old ones.
-    squares = la.matvec(change.inverse_squares.mT, la.diagonal(sums.xx))
     terms = la.matvec(xp.abs(change.matrix), xp.abs(on_q))
     most = limits.column_loss * (sums.yy + la.dot(shifted * squares, shifted))
-    passes = la.all(clear) & (
-        la.dot(terms * squares, terms) <= xp.minimum(most, 1 / limits.smallest)
-    )
-
-    origin = la.broadcast(change.origin, design.origin.shape)  # type: ignore[union-attr]
+    sound = la.dot(terms * squares, terms) <= xp.minimum(most, 1 / limits.smallest)
+    status = response.status | la.flag(~(la.all(clear | change.aliased) & sound), NEEDS_DOUBLED)
     params = unshift(change.origin, shifted, response.origin)
-    status = response.status | la.flag(~passes, NEEDS_DOUBLED)
     return solution._replace(
-        design=design._replace(origin=origin, basis=basis),
+        design=Design(origin, basis, design.aliased | change.aliased),
         response=response._replace(params=params, status=status),
     )

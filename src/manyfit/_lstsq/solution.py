@@ -71,6 +71,24 @@ class Effective(NamedTuple):
     latest: Array | None = None
 
 
+class Prior(NamedTuple):
+    """What a batch says of each residual variance. All fits share these."""
+
+    df: Array
+    deviation: Array
+    #: The residual degrees of freedom of the whole batch.
+    pooled: Array
+
+
+class Constant(NamedTuple):
+    """For a design that spans a constant, each (..., p)."""
+
+    #: X @ weights is 1.
+    weights: Array
+    #: In X alone.
+    aliased: Array
+
+
 class Absorbed(NamedTuple):
     """What remains of covariates, or fixed effects, whose coefficients are not reported."""
 
@@ -93,12 +111,19 @@ class Solution(NamedTuple):
     sandwich: Sandwich | None = None
     absorbed: Absorbed | None = None
     effective: Effective | None = None
+    prior: Prior | None = None
+    constant: Constant | None = None
     #: Whether there were weights, once `uniform` has filled in their logarithms.
     weighted: Array | None = None
 
     @property
     def intercept(self) -> bool:
         return self.design.origin is not None
+
+    @property
+    def k(self) -> int:
+        """The number of parameters that users see."""
+        return self.response.params.shape[-1] - (self.constant is not None)
 
     @property
     def has_covariates(self) -> bool:

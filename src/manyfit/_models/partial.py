@@ -9,7 +9,7 @@ import math
 from manyfit import _linalg as la
 from manyfit._backends import Backend
 from manyfit._backends.blocks import footprint
-from manyfit._data import Data, Model, Operand, has_gaps
+from manyfit._data import Data, Model, Operand, design_batch, has_gaps
 from manyfit._layouts.dense import row_loads
 from manyfit._layouts.rows import Rows
 from manyfit._lstsq.check import rounding_noise
@@ -83,11 +83,12 @@ def _fit(
     def of_block(data: Data, clusters: Clusters) -> Solution:
         return last_column_only(backend, fit_dense(backend, options, data, clusters))
 
-    loads = [(batch_shape((data, clusters), data.ndim), model.k**2)]
+    batch = batch_shape((data, clusters), data.ndim)
+    loads = [(batch if covariance else design_batch(model, data), model.k**2), (batch, model.k / 2)]
     return backend.map_blocks(of_block, (data, clusters), loads, model.dtype)
 
 
-def _remainder(backend: Backend, model: Model, data: Data) -> tuple[Solution, Array]:
+def remainder(backend: Backend, model: Model, data: Data) -> tuple[Solution, Array]:
     """The fit of y on the covariates, and its residuals (..., n)."""
 
     def of_block(data: Data, solution: Solution) -> Array:
@@ -101,7 +102,7 @@ def _remainder(backend: Backend, model: Model, data: Data) -> tuple[Solution, Ar
     return solution, residuals
 
 
-def _is_aliased(
+def is_aliased(
     backend: Backend, model: Model, data: Data, solution: Solution, exact: bool
 ) -> Array:
     """Whether y would be, as one more column. Columns are taken times their coefficients."""
@@ -121,9 +122,9 @@ def _projected(backend: Backend, model: Model, data: Data) -> Solution:
     xp, (covariates, x) = backend.xp, data.x
     adjusting = model._replace(exact=model.exact[:-1])
     x_data, y_data = Data((covariates,), x, data.weights), Data((covariates,), data.y, data.weights)
-    (x_fit, x_rest), (y_fit, y_rest) = (_remainder(backend, adjusting, d) for d in (x_data, y_data))
+    (x_fit, x_rest), (y_fit, y_rest) = (remainder(backend, adjusting, d) for d in (x_data, y_data))
     x_void, y_void = (fit.response.status & VOID for fit in (x_fit, y_fit))
-    aliased = _is_aliased(backend, adjusting, x_data, x_fit, model.exact[-1]) & (x_void == 0)
+    aliased = is_aliased(backend, adjusting, x_data, x_fit, model.exact[-1]) & (x_void == 0)
 
     # A penalty on a column of zeros takes an aliased x out without failing each of its pairs.
     unused = aliased | (x_void != 0)

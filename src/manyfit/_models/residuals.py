@@ -15,6 +15,7 @@ from manyfit._lstsq.dependence import breaks_dependence
 from manyfit._lstsq.fits import solve, solve_groups
 from manyfit._lstsq.solution import Solution, shifted_params
 from manyfit._models import projection
+from manyfit._models.given import with_constant
 from manyfit._tree import Array
 
 
@@ -66,7 +67,9 @@ def _mended(
 
 def dense_residuals(backend: Backend, model: Model, data: Data) -> Array:
     """(..., n)"""
-    return backend.run_blocked(_dense, model, data.ndim, data, solve(backend, model, data))
+    solution = solve(backend, model, data)
+    solution = with_constant(backend, solution) if model.given else solution
+    return backend.run_blocked(_dense, model, data.ndim, data, solution)
 
 
 def _dense(backend: Backend, model: Model, data: Data, solution: Solution) -> Array:

@@ -6,14 +6,16 @@ from typing import Any
 from manyfit import _linalg as la
 from manyfit._backends import Backend
 from manyfit._backends.base import at
-from manyfit._data import Data, Index, Model
+from manyfit._data import Data, Index, Model, Origins
+from manyfit._kernels import fused
 from manyfit._layouts.dense import Dense, row_block_length, row_loads, two_levels
 from manyfit._layouts.groups import Grouping, GroupRows, Groups
 from manyfit._layouts.products import streams
 from manyfit._layouts.rows import Rows
 from manyfit._lstsq.fits import solve, solve_groups
-from manyfit._lstsq.solution import Sandwich, Solution
+from manyfit._lstsq.solution import Sandwich, Solution, combinations
 from manyfit._models import codes as coding
+from manyfit._models.given import with_constant
 from manyfit._models.sandwich import Covariance
 from manyfit._models.scores import Estimate, Visit, estimate
 from manyfit._status import INVALID
@@ -66,6 +68,7 @@ def fit_dense(
         with_cluster_weights(backend, *options, data, clusters),
     )
     solution = solve(backend, model, data)
+    solution = with_constant(backend, solution) if model.given else solution
 
     def find(covariance: Covariance, codes: Array) -> Estimate:
         return backend.run_blocked(_dense, (model, covariance), data.ndim, data, solution, codes)
@@ -106,7 +109,14 @@ def _dense(
         def whole(index: Index) -> tuple[Rows, Array] | None:
             return (fits.at(index).rows(), at(backend, index, codes)) if length >= data.n else None
 
-        return estimate(covariance, fits, visit, whole, solution)
+        sums = None
+        if backend.reads_in_place:
+            origins = Origins(solution.design.origin, solution.response.origin)
+            matrix = combinations(solution, solution.response.unit)
+            sums = fused(
+                "score_products", backend, model, fits.data, covariance, origins, matrix, codes
+            )
+        return estimate(covariance, fits, visit, whole, solution, sums=sums)
 
     return Dense(backend, model, data, length, clean=True).map_fits(
         of_block, (solution, codes), outer

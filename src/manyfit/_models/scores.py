@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from manyfit import _linalg as la
-from manyfit._backends import Backend
+from manyfit._backends import Backend, backend_of
 from manyfit._backends.base import at
 from manyfit._data import Index
 from manyfit._kernels import per_fit
@@ -115,6 +115,21 @@ def _careful(
     return _Found(root, meat.scale(backend), count, projection.exact_params(backend, solution, fix))
 
 
+def _fused_meat(
+    covariance: Covariance, solution: Solution, growth: Amplification, sums: Any
+) -> tuple[Meat, Array | None] | None:
+    """What `_plain_meat` gives, from the sums of the kernel `score_products`."""
+    if sums is None:
+        return None
+    (matrix, squares, more), backend = sums, backend_of(growth.drift)
+    tally, matrix = more[..., 0], (matrix + matrix.mT) / 2 if covariance.kind == "HAC" else matrix
+    if covariance.needs_leverage:
+        precise = growth.drift * tally < limit(backend, tally) * (1 - tally)
+        return Meat(matrix, None, la.cast(tally >= 1, backend.default_int)), ~precise
+    clusters = la.cast(tally, backend.default_int) if covariance.kind == "cluster" else None
+    return Meat(matrix, squares if covariance.couples_rows else None, clusters), None
+
+
 def _sandwich(
     covariance: Covariance,
     fits: Visitable,
@@ -122,10 +137,13 @@ def _sandwich(
     whole: Whole,
     solution: Solution,
     picks: bool,
+    sums: Any,
 ) -> Estimate:
     backend, kind, response = fits.backend, covariance.kind, solution.response
     xp, growth = backend.xp, amplification(backend, solution)
-    meat = visit(_plain_meat(covariance), solution, growth)
+    meat = _fused_meat(covariance, solution, growth, sums) or visit(
+        _plain_meat(covariance), solution, growth
+    )
     found, failed = _checked(backend, covariance, solution, growth, *meat)
 
     def redo(index: Index) -> _Found:
@@ -159,14 +177,17 @@ def _sandwich(
     )
 
 
+def _rho(backend: Backend, n: Array, squares: Array, lagged: Array, pairs: Array) -> Array:
+    xp, below = backend.xp, squares * pairs
+    rho = lagged * (n - 1) / xp.where(below > 0, below, 1.0)
+    return xp.where(rho > 0, xp.minimum(rho, 1.0), 0.0)
+
+
 def _autocorrelation(rows: Rows, errors: Array) -> Array:
     """Of neighbouring retained rows, from 0 to 1."""
-    xp, errors, dtype = rows.backend.xp, rows.whitened(errors), errors.dtype
-    keep = la.cast(rows.row_weights() > 0, dtype)
-    n, pairs = rows.dot(keep, keep), rows.dot(keep, rows.earlier(keep, 1))
-    below = rows.dot(errors, errors) * pairs
-    rho = rows.dot(errors, rows.earlier(errors, 1)) * (n - 1) / xp.where(below > 0, below, 1.0)
-    return xp.where(rho > 0, xp.minimum(rho, 1.0), 0.0)
+    errors, keep = rows.whitened(errors), la.cast(rows.row_weights() > 0, errors.dtype)
+    sums = (rows.dot(errors, errors), rows.dot(errors, rows.earlier(errors, 1)))
+    return _rho(rows.backend, rows.dot(keep, keep), *sums, rows.dot(keep, rows.earlier(keep, 1)))
 
 
 def _plain_autocorrelation(rows: Rows, solution: Solution, _: None) -> Array:
@@ -175,7 +196,7 @@ def _plain_autocorrelation(rows: Rows, solution: Solution, _: None) -> Array:
 
 
 def _effective(
-    fits: Visitable, visit: Visit, whole: Whole, solution: Solution, picks: bool
+    fits: Visitable, visit: Visit, whole: Whole, solution: Solution, picks: bool, sums: Any
 ) -> Estimate:
     backend, response = fits.backend, solution.response
     growth = amplification(backend, solution)
@@ -184,9 +205,11 @@ def _effective(
         rows, own = whole(index)[0], at(backend, index, (solution, growth))  # type: ignore[index]
         return _autocorrelation(rows, residuals.exactly(fits.at(index), rows, *own))
 
-    failed, rho = (
-        residuals.cancels(backend, solution, growth),
-        visit(_plain_autocorrelation, solution),
+    failed = residuals.cancels(backend, solution, growth)
+    rho = (
+        visit(_plain_autocorrelation, solution)
+        if sums is None
+        else _rho(backend, *backend.xp.unstack(sums[2], axis=-1))
     )
     size = fits.fallback_size(copies=16)
     rho = backend.apply_where(failed if picks else backend.xp.any(failed), redo, rho, size)
@@ -202,8 +225,12 @@ def estimate(
     whole: Whole,
     solution: Solution,
     picks: bool = True,
+    sums: Any = None,
 ) -> Estimate:
-    """Unless it `picks` the fits that fail the check, one failure has all of them redone."""
+    """Unless it `picks` the fits that fail the check, one failure has all of them redone.
+
+    `sums` are those of the kernel `score_products`, if it ran.
+    """
     if covariance.kind == "AR1":
-        return _effective(fits, visit, whole, solution, picks)
-    return _sandwich(covariance, fits, visit, whole, solution, picks)
+        return _effective(fits, visit, whole, solution, picks, sums)
+    return _sandwich(covariance, fits, visit, whole, solution, picks, sums)

@@ -1,6 +1,6 @@
 """The result of least squares."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from manyfit import _linalg as la
 from manyfit._backends import backend_of
@@ -16,6 +16,7 @@ from manyfit._results.hypothesis import TestResult
 from manyfit._results.newdata import new_design, new_series, on_new_rows, own_groups
 from manyfit._results.restrictions import restrictions
 from manyfit._stats import contrasts, prediction
+from manyfit._stats.moderation import prior_of
 from manyfit._tree import Array, DType
 
 
@@ -87,7 +88,7 @@ class Fit(Result):
 
     @property
     def _k(self) -> int:
-        return self._tree.response.params.shape[-1]
+        return self._tree.k
 
     def _why_not(self, name: str) -> str | None:
         """The reason why this fit does not have an attribute, if there is one."""
@@ -134,7 +135,9 @@ class Fit(Result):
         return self._interval("conf_int", level)
 
     def _new_rows(self, X: Any, axis: int) -> tuple[Argument, Place]:
-        return new_design(self._labels, X, self._k - self._tree.intercept)
+        return new_design(
+            self._labels, X, self._tree.response.params.shape[-1] - self._tree.intercept
+        )
 
     def predict(self, X: Any, axis: int = -1, *, groups: Any = None) -> Array:
         """(m,) Fitted values for new rows `X` (..., m, p). `axis` is where the m rows go.
@@ -244,6 +247,36 @@ class Fit(Result):
         return TestResult(
             test, Labels(method="F" if wald else "t", keys=keys, alternative=alternative)
         )
+
+    def moderated(self) -> Self:
+        """The same fits with limma's `eBayes` variances, which are pooled over the whole batch.
+
+        Standard errors, tests and intervals use them, with `df_inference` degrees of freedom.
+        """
+        self._require_classic("moderated")
+        if self._tree.counts.absolute is not None:
+            raise ValueError(
+                "with absolute weights the variances are known: there is nothing to moderate"
+            )
+        prior = self._backend.run(prior_of, None, None, self._tree)
+        return type(self)(
+            self._tree._replace(prior=prior), self._labels._replace(method="moderated")
+        )
+
+    def _prior(self, name: str) -> Array:
+        if self._tree.prior is None:
+            raise AttributeError("df_prior and var_prior belong to the result of moderated()")
+        return la.export(self._backend.xp.max(getattr(self._tree.prior, name)))
+
+    @property
+    def df_prior(self) -> Array:
+        """After `moderated`, the degrees of freedom that the batch adds. They may be infinite."""
+        return self._prior("df")
+
+    @property
+    def var_prior(self) -> Array:
+        """After `moderated`, the variance that each fit's own is shrunk towards."""
+        return self._prior("deviation") ** 2
 
     def _terms(self) -> dict[str, Array]:
         """The per-term statistics that tables show, each (..., k)."""

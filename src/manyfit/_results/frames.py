@@ -17,7 +17,7 @@ MODEL_COLUMNS = (
 )  # fmt: skip
 
 
-def _table(result: Any, fits: Array, columns: dict[str, Any]) -> Any:
+def with_keys(result: Any, fits: Array, columns: dict[str, Any]) -> Any:
     """`columns`, after the keys of those fits."""
     import narwhals as nw
 
@@ -49,7 +49,7 @@ def term_table(result: Any, terms: dict[str, Array]) -> Any:
         name: np.broadcast_to(values, (*result.shape, k)).flatten()
         for name, values in terms.items()
     }
-    return _table(
+    return with_keys(
         result, np.arange(count).repeat(k), {"term": names[np.tile(np.arange(k), count)]} | columns
     )
 
@@ -63,4 +63,4 @@ def to_frame(fit: Any, kind: str) -> Any:
         )
     found = read_together(fit, (*MODEL_COLUMNS, "r2_within", "chi2_pvalue"))
     columns = {name: fit._backend.to_host(values).ravel() for name, values in found.items()}
-    return _table(fit, np.arange(math.prod(fit.shape)), columns)
+    return with_keys(fit, np.arange(math.prod(fit.shape)), columns)

@@ -17,6 +17,16 @@ def _shifted(fit: Statistics, matrix: Array) -> Array:
     return matrix - matrix[..., :1] * la.pad(fit.design.origin, 1, -1, before=True)[..., None, :]
 
 
+def _with_intercept(fit: Statistics, matrix: Array) -> Array:
+    """For a design that spans a constant, the same contrasts of the fit as it is stored."""
+    constant = fit.solution.constant
+    return (
+        matrix
+        if constant is None
+        else la.join([la.matvec(matrix, constant.weights)[..., None], matrix])
+    )
+
+
 def _inestimable(fit: Statistics, matrix: Array) -> tuple[Array, ...]:
     """Whether L breaks an aliased column's dependence, as a new row might."""
     if not fit.backend.may_hold(fit.design.aliased):
@@ -35,6 +45,7 @@ def _directions(fit: Statistics, shifted: Array) -> tuple[Array, Array]:
 
 def t_test(fit: Statistics, matrix: Array, value: Array) -> Test:
     """`matrix` is (..., 1, k) and `value` (..., 1)."""
+    matrix = _with_intercept(fit, matrix)
     estimate, gaps = la.matvec(matrix, fit.coefficients), _inestimable(fit, matrix)
     rows, length = _directions(fit, _shifted(fit, matrix))
     stderr = (fit.spread(rows) * length)[..., 0] * fit.response.unit
@@ -111,7 +122,7 @@ def wald(fit: Statistics, matrix: Array, value: Array, unused: Array) -> tuple[A
 
 def f_test(fit: Statistics, matrix: Array, value: Array) -> Test:
     """`matrix` is (..., q, k) and `value` (..., q)."""
-    xp, q = fit.xp, matrix.shape[-2]
+    xp, q, matrix = fit.xp, matrix.shape[-2], _with_intercept(fit, matrix)
     statistic, singular = wald(fit, matrix, value, xp.zeros_like(matrix[..., 0], dtype=xp.bool))
     gaps = _inestimable(fit, matrix)
     return fit.test_result(statistic / q, xp.full_like(fit.df_model, q), singular, *gaps)

@@ -64,11 +64,22 @@ class Statistics:
         return self.response.status & (VOID | bits) != 0
 
     def no_inference(self, bits: int = 0) -> tuple[Array, Array]:
-        return self.flagged(0 if self.known else FULL_LEVERAGE | bits), self._df_inference <= 0
+        estimated = not self.known and self.solution.prior is None
+        return self.flagged(FULL_LEVERAGE | bits if estimated else 0), self._df_inference <= 0
 
     def _per_term(self, values: Array, *gaps: Array) -> Array:
         present = [gap[..., None] for gap in gaps if self.backend.may_hold(gap)]
-        return self.unless(values, self.design.aliased, *present)
+        return self.unless(values, self._aliased, *present)
+
+    @property
+    def _aliased(self) -> Array:
+        constant = self.solution.constant
+        return self.design.aliased if constant is None else constant.aliased
+
+    @functools.cached_property
+    def _params(self) -> Array:
+        constant, own = self.solution.constant, self.coefficients
+        return own if constant is None else own[..., 1:] + own[..., :1] * constant.weights
 
     # Counts
 
@@ -100,6 +111,8 @@ class Statistics:
         sandwich, effective = self.solution.sandwich, self.solution.effective
         if self.known:
             return self.xp.full_like(self._spare_rows, math.inf, dtype=self.dtype)
+        if (prior := self.solution.prior) is not None:
+            return self.xp.minimum(la.cast(self._spare_rows, self.dtype) + prior.df, prior.pooled)
         if effective is not None:
             df = effective.nobs - la.cast(self._rank, self.dtype)
             return self.xp.where(df >= 1, df, 0.0)
@@ -131,11 +144,11 @@ class Statistics:
         return self._answered_count(self._df_inference)
 
     def aliased(self) -> Array:
-        return self.design.aliased & ~self.flagged()[..., None]
+        return self._aliased & ~self.flagged()[..., None]
 
     def status(self) -> Array:
         stored, absorbed = self.response.status, self.solution.absorbed
-        deficient = ~la.all(~self.solution.design.aliased)
+        deficient = ~la.all(~(self.solution.constant or self.solution.design).aliased)
         if absorbed is not None:
             deficient = deficient | absorbed.deficient
         derived = la.flag(deficient, RANK_DEFICIENT) | la.flag(
@@ -143,7 +156,7 @@ class Statistics:
         )
         status = self.xp.where(self.flagged(), stored & VOID, stored & PUBLIC | derived)
         if self.root is not None:
-            lost = self._degenerate[0] & ~self.design.aliased
+            lost = self._degenerate[0] & ~self._aliased
             lost = ~la.all(~lost) & ~functools.reduce(self.xp.logical_or, self.no_inference())
             status = la.marked(status, lost, DEGENERATE_COV)
         if absorbed is not None and absorbed.failed is not None:
@@ -179,6 +192,13 @@ class Statistics:
         """Of each of the effects, unless there is a sandwich."""
         if self.known:
             return self.sigma * self.sigma
+        if (prior := self.solution.prior) is not None:
+            df, finite = la.cast(self._spare_rows, self.dtype), self.xp.isfinite(prior.df)
+            own = self.xp.where(finite, 1 / self.xp.maximum(df + la.finite(prior.df), 1e-9), 0.0)
+            return (
+                self.unexplained * own
+                + (1 - df * own) * (prior.deviation / self.response.unit) ** 2
+            )
         if self.solution.effective is None or self._discounted:
             return self._residual_variance
         return self.response.unexplained / self.positive(self._df_inference)
@@ -208,7 +228,8 @@ class Statistics:
     def anova_ss(self) -> Array:
         effects = self.response.effects * self.response.unit[..., None]
         latest = self.solution.effective.latest[..., None] if self._discounted else 1  # type: ignore[union-attr,index]
-        return self._per_term(effects * effects * latest, self.flagged())[..., self.first :]
+        gaps = (self.design.aliased, self.flagged()[..., None])
+        return self.unless(effects * effects * latest, *gaps)[..., self.first :]
 
     def rse(self) -> Array:
         values = la.sqrt(self._residual_variance) * self.response.unit
@@ -287,7 +308,7 @@ class Statistics:
     # Coefficients
 
     def params(self) -> Array:
-        values = self._per_term(self.coefficients, self.flagged())
+        values = self._per_term(self._params, self.flagged())
         return la.copy(values) if values is self.coefficients else values
 
     def intercept(self) -> Array:
@@ -332,13 +353,14 @@ class Statistics:
         products = self._under_roots(lambda rows: la.matmul(rows, rows.mT), rows)[0]
         return products * self.variance[..., None, None] if self.root is None else products
 
-    def _scaled_rows(self) -> tuple[Array, Array | None, Array]:
+    def _scaled_rows(self, unit: Array = None) -> tuple[Array, Array | None, Array]:
         """Rows that give `params` from the effects, scaled so that they are safe to square.
 
         Returns the basis's rows, the row that replaces the first if there is an intercept, and
         what to multiply the results by.
         """
-        backend, design, unit = self.backend, self.design, self.response.unit[..., None]
+        backend, design = self.backend, self.design
+        unit = self.response.unit[..., None] if unit is None else unit
         rows, origin = design.live_basis(), design.origin
         scale = backend.stop_gradient(la.diagonal(design.basis))
         if not la.is_moderate(scale, la.precision(self.xp, self.dtype).smallest ** 0.25):
@@ -352,6 +374,8 @@ class Statistics:
     @functools.cached_property
     def _stderr(self) -> Array:
         rows, first, scale = self._scaled_rows()
+        if self.solution.constant is not None:
+            (rows, scale), first = self._term_rows(), None
         squares = self._squared_spread(rows)
         if first is not None:
             squares = la.with_first(squares, self._squared_spread(first)[..., 0])
@@ -359,6 +383,13 @@ class Statistics:
 
     def _term_rows(self) -> tuple[Array, Array]:
         rows, first, scale = self._scaled_rows()
+        if first is not None and (constant := self.solution.constant) is not None:
+            # The response's unit stays out of the rows, which fits may share.
+            sizes = self._scaled_rows(1.0)[2] + 0 * rows[..., 0]
+            shares = constant.weights * (sizes[..., :1] / sizes[..., 1:])
+            return rows[..., 1:, :] + shares[..., None] * first, sizes[
+                ..., 1:
+            ] * self.response.unit[..., None]
         return rows if first is None else self.xp.concat([first, rows[..., 1:, :]], axis=-2), scale
 
     @functools.cached_property
@@ -374,14 +405,14 @@ class Statistics:
 
     def cov(self) -> Array:
         rows, scale = self._term_rows()
-        aliased = functools.reduce(self.xp.logical_or, self._degenerate, self.design.aliased)
+        aliased = functools.reduce(self.xp.logical_or, self._degenerate, self._aliased)
         values = self.covariance(rows)
         values = (values + values.mT) / 2 * (scale[..., None] * scale[..., None, :])
         gaps = (gap[..., None, None] for gap in self.no_inference())
         return self.unless(values, aliased[..., None], aliased[..., None, :], *gaps)
 
     def tvalue(self) -> Array:
-        return self._inferred(la.divide(self.coefficients, self._stderr), CONSTANT_Y)
+        return self._inferred(la.divide(self._params, self._stderr), CONSTANT_Y)
 
     def log_pvalue(self) -> Array:
         return self._log_pvalue
@@ -402,7 +433,7 @@ class Statistics:
 
     def conf_int(self, tail: Array) -> Array:
         half = self.critical(tail)[..., None] * self._stderr
-        ends = (self.coefficients - half, self.coefficients + half)
+        ends = (self._params - half, self._params + half)
         return self.xp.stack([self._inferred(end) for end in ends], axis=-1)
 
     def vif(self) -> Array:
@@ -439,7 +470,7 @@ class Statistics:
 
     def f_pvalue(self) -> Array:
         one_slope = self.solution.absorbed is None and self.coefficients.shape[-1] == self.first + 1
-        if one_slope:
+        if one_slope and self.solution.constant is None:
             return Statistics(self.backend, self.solution, last=True).pvalue()[..., 0]
         return exp_of(self.backend, log_pvalue(self.backend, "F", self._overall()))
 

@@ -14,9 +14,12 @@ from manyfit._tree import Array, joint_shape
 
 
 def new_rows(
-    backend: Backend, design: Design, x: tuple[Operand, ...], like: Array
+    backend: Backend, design: Design, x: tuple[Operand, ...], like: Array, constant: Array = None
 ) -> tuple[Array, Array]:
-    """[1, X - origin] as (..., k, m), and which rows (..., m) have no prediction."""
+    """[1, X - origin] as (..., k, m), and which rows (..., m) have no prediction.
+
+    With the weights by which X makes a `constant`, a row's own takes the place of 1.
+    """
     xp, model = backend.xp, Model(design.origin is not None, False, like.dtype, ())
     columns = Rows(backend, model, Data(x, None)).all_x(design.origin)
     unknown = ~la.all(xp.isfinite(columns).mT)
@@ -24,6 +27,13 @@ def new_rows(
         if operand.missing is not None:
             unknown = unknown | xp.any(operand.missing, axis=-1)
     columns = la.finite(columns)
+    if constant is not None:
+        origin = la.pad(design.origin, 1, -1, before=True)
+        excess = plane(backend, la.dot(constant, design.origin) - 1, constant, columns[..., 1:, :])
+        columns = (
+            columns
+            + la.with_first(-origin, xp.ones_like(origin[..., 0]))[..., None] * excess[..., None, :]
+        )
     if design.basis is None or not backend.may_hold(design.aliased):
         return columns, unknown
     fixed = backend.stop_gradient((design, columns))
@@ -47,12 +57,14 @@ def plane(backend: Backend, level: Array | None, shifted: Array, columns: Array)
 
 def _fitted(fit: Statistics, x: tuple[Operand, ...]) -> tuple[Array, Array, Array]:
     backend, response = fit.backend, fit.response
-    columns, unknown = new_rows(backend, fit.design, x, response.unit)
-    return (
-        plane(backend, response.origin, shifted_params(fit.design, response), columns),
-        columns,
-        unknown,
+    constant, shifted = fit.solution.constant, shifted_params(fit.design, response)
+    columns, unknown = new_rows(
+        backend, fit.design, x, response.unit, constant and constant.weights
     )
+    if constant is None:
+        return plane(backend, response.origin, shifted, columns), columns, unknown
+    level = response.origin[..., None] * columns[..., 0, :]  # type: ignore[index]
+    return plane(backend, None, shifted, columns) + level, columns, unknown
 
 
 def predict(fit: Statistics, x: tuple[Operand, ...]) -> Array:

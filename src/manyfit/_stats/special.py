@@ -69,3 +69,26 @@ def stirling_error(backend: Backend, a: Array) -> Array:
     climb = la.sum((rungs + 0.5) * xp.log1p(1 / rungs) - 1)
     inverse = 1 / xp.where(low, a + STIRLING_FROM, a)
     return inverse * polynomial(STIRLING, inverse * inverse) + xp.where(low, climb, 0.0)
+
+
+def _shifted_up(backend: Backend, a: Array) -> tuple[Array, Array]:
+    """The reciprocals of a, a + 1, ..., and of where Stirling's series then holds."""
+    steps = la.cast(la.arange(backend, STIRLING_FROM), a.dtype)
+    return 1 / (a[..., None] + steps), 1 / (a + STIRLING_FROM)
+
+
+def log_minus_digamma(backend: Backend, a: Array) -> Array:
+    rungs, u = _shifted_up(backend, a)
+    series = polynomial([c * (2 * j + 1) for j, c in enumerate(STIRLING)], u * u)
+    return la.sum(rungs) - backend.xp.log1p(STIRLING_FROM / a) + u / 2 + u * u * series
+
+
+def trigamma(backend: Backend, a: Array) -> tuple[Array, Array]:
+    """With its derivative."""
+    (rungs, u), bernoulli = (
+        _shifted_up(backend, a),
+        [c * (2 * j + 1) * (2 * j + 2) for j, c in enumerate(STIRLING)],
+    )
+    value = la.dot(rungs, rungs) + u + u * u / 2 + u**3 * polynomial(bernoulli, u * u)
+    series = polynomial([c * (2 * j + 3) for j, c in enumerate(bernoulli)], u * u)
+    return value, -(2 * la.dot(rungs * rungs, rungs) + u * u + u**3 + u**4 * series)

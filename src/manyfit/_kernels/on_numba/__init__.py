@@ -15,6 +15,7 @@ from manyfit._kernels.on_numba.groups import (
     group_residual_squares,
 )
 from manyfit._kernels.on_numba.recurrence import recurrence
+from manyfit._kernels.on_numba.scores import score_products
 from manyfit._kernels.on_numba.windows import window_products
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "recurrence",
     "residual_squares",
     "response_products",
+    "score_products",
     "solve_normal",
     "window_products",
 ]  # fmt: skip
