@@ -103,6 +103,14 @@ class NumpyBackend(Backend):
             total[...] = np.bincount(codes, terms, count)
         return sums
 
+    def matmul(self, a: Array, b: Array) -> Array:
+        if a.ndim < 3 or b.size < SMALL or max(*a.shape[-2:], b.shape[-1]) > SHORT_AXIS // 2:
+            return a @ b
+        if a.shape[-1] <= 5 and a.shape == b.shape and a.strides[-3] == b.strides[-3] == a.itemsize:
+            return np.einsum("...ij,...jk->...ik", a, b)
+        # OpenBLAS has a fast way for small matrices, unless the second is transposed.
+        return a @ (np.ascontiguousarray(b) if b.strides[-2] == b.itemsize else b)
+
     def sum(self, values: Array) -> Array:
         return np.add.reduce(values, -1)
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from manyfit import _linalg as la
 from manyfit._backends import Backend
+from manyfit._kernels import fused
 from manyfit._layouts.rows import Rows
 from manyfit._linalg import doubled
 from manyfit._linalg.cholesky import inverse_factor
@@ -97,8 +98,10 @@ def _factorised(backend: Backend, matrix: Array, unused: Array, noise: Array) ->
     xp, k = backend.xp, matrix.shape[-1]
     matrix = xp.where(unused[..., None] & la.eye(backend, k, xp.bool), 1.0, matrix)
     floor = backend.stop_gradient(_rounding(backend, matrix) + noise)
-    basis, live = inverse_factor(backend, matrix, floor)
-    return basis, live, la.matmul(xp.where((live & ~unused)[..., None], basis.mT, 0.0), matrix)
+    # A kernel that solves for a response of zeros gives the same, and sooner.
+    solved = fused("solve_normal", backend, matrix, 0 * floor, 0 * floor[..., 0], floor) if backend.reads_in_place else None
+    basis, live = inverse_factor(backend, matrix, floor) if solved is None else solved[:2]
+    return basis, live, la.matmul(la.only((live & ~unused)[..., None], basis.mT), matrix)
 
 
 def _rounding(backend: Backend, matrix: Array) -> Array:
