@@ -9,7 +9,17 @@ import platform
 import sys
 from pathlib import Path
 
-from benchmarks import adapters, dense, footprint, inference, layouts, panels, scans, transforms
+from benchmarks import (
+    adapters,
+    chunks,
+    dense,
+    footprint,
+    inference,
+    layouts,
+    panels,
+    scans,
+    transforms,
+)
 from benchmarks.harness import Library, gpu_libraries, installed, report
 from benchmarks.survey import survey
 
@@ -35,11 +45,13 @@ SUITES = {
     "covariances": ("Robust covariances", panels.covariances, BOTH),
     "scans": ("Mass testing", scans.scans, BOTH),
     "lags": ("Terms that read other rows", adapters.lags, ("numpy",)),
-    "cubes": ("Dask", adapters.cubes, ("numpy",)),
+    "cubes": ("Dask", chunks.cubes, ("numpy",)),
+    "streams": ("Sums of pieces", chunks.streams, BOTH),
     "survey": ("Every interface", survey, (*BOTH, "cupy")),
 }
 OTHERS = {
     "compile": lambda run: transforms.compile_times(),
+    "cluster": chunks.cluster,
     "heads": transforms.ridge_heads,
     "first": footprint.first_calls,
     "memory": footprint.memory,

@@ -62,31 +62,3 @@ def lags(library, run):
             sample_params(made, y[:, 1:]),
             {"a plain column": Peer(lambda ready=ready: read(mf.formula("y ~ x", ready, "g")))},
         )
-
-
-def cubes(library, run):
-    import xarray as xr
-
-    rng, months = np.random.default_rng(0), np.arange(480.0)
-    values = 280 + rng.standard_normal((480, run.scaled(180), 360)) + 0.01 * months[:, None, None]
-    whole = xr.DataArray(values, {"time": months}, ("time", "lat", "lon"))
-    for name, chunks in [("space", {"lat": 45}), ("time", {"time": 120})]:
-        cube = whole.chunk(chunks)
-
-        def ours(cube=cube):
-            result = mf.xarray.line("time", cube, "time", nan_policy="omit")
-            return result[["params", "slope_stderr"]].compute().params.values.reshape(-1, 2)
-
-        polyfit = Peer(
-            lambda cube=cube: (
-                cube.polyfit("time", 1).polyfit_coefficients.values.reshape(2, -1)[::-1].T
-            )
-        )
-        expected = sample_params(months[:, None], values[:, 0].T)
-        yield Job(
-            f"Trends of a cube {whole.shape}, chunked in {name}",
-            ours,
-            expected,
-            {"xarray polyfit": polyfit},
-            5,
-        )

@@ -4,7 +4,7 @@ import sys
 
 import jax
 import numpy as np
-from helpers import close, realistic
+from helpers import close, exact, realistic
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -55,7 +55,14 @@ def placed(array, *axes):
     return jax.device_put(array, NamedSharding(mesh, P(*axes)))
 
 
-if mode != "shard_map":
+if mode == "shard_map":
+
+    def of_all_rows(X, y):
+        return sum(jax.lax.all_gather(mf.sums(X, y), "fits")).fit().params[None]
+
+    spread = jax.shard_map(of_all_rows, mesh=mesh, in_specs=P("fits"), out_specs=P("fits"))
+    close(np.asarray(jax.jit(spread)(X[5], y[5]))[0], exact(X[5], y[5]).params, 1e-9)
+else:
     fit_of, positive = jax.jit(mf.ols), X - X.min() + 1
     marks = redone(placed(positive, "fits"), placed(y, "fits"))
     assert marks[5] and marks.mean() < 0.01

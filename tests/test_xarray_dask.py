@@ -131,26 +131,6 @@ def test_other_functions_and_methods(rng):
         close(read(call(lazy).compute()), read(call(Y)))
 
 
-def test_one_fit_larger_than_the_workers():
-    distributed = pytest.importorskip("distributed")
-    n, rng = 60_000_000, da.random.default_rng(0)
-    # 2.4 GB of rows, for two workers of 400 MB.
-    X = rng.random((n, 4), chunks=(250_000, 4)) + 1000
-    y = X[:, 0] - 2 * X[:, 3] + rng.random(n, chunks=250_000) - 0.5
-    cluster = distributed.LocalCluster(
-        n_workers=2,
-        threads_per_worker=1,
-        memory_limit="400MB",
-        host="127.0.0.1",
-        dashboard_address=None,
-    )
-    with cluster, distributed.Client(cluster):
-        fit = mf.ols(X, y).compute()
-    assert fit.nobs == n and fit.ok
-    close((fit.params - [0, 1, 0, 0, -2]) / fit.stderr, 0, atol=4.5)
-    close(fit.stderr[1:], n**-0.5, 1e-3)
-
-
 def test_several_dimensions_dates_among_predictors_and_residuals(rng):
     times = np.arange("2000-01", "2002-07", dtype="M8[M]").astype("M8[ns]")
     y = xr.DataArray(

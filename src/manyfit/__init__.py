@@ -11,6 +11,7 @@ from manyfit._entry.layouts import grouped, rolling
 from manyfit._entry.pairs import top_pairs
 from manyfit._entry.permutations import permutation_test
 from manyfit._entry.ridge import ridge
+from manyfit._entry.sums import sums
 from manyfit._formula.entry import diagnose, formula, residuals
 from manyfit._inputs.options import AR1, HAC, Cluster, TwoWayCluster
 from manyfit._results.diagnostics import Diagnostics
@@ -19,6 +20,7 @@ from manyfit._results.hypothesis import TestResult
 from manyfit._results.premia import FamaMacBeth
 from manyfit._results.ridge_fit import RidgeFit
 from manyfit._results.scans import PermutationResult, TopPairs
+from manyfit._results.sums import Sums
 from manyfit._status import Status
 
 __version__ = "0.1.0"
@@ -36,6 +38,7 @@ __all__ = [
     "PermutationResult",
     "RidgeFit",
     "Status",
+    "Sums",
     "TestResult",
     "TopPairs",
     "TwoWayCluster",
@@ -52,6 +55,7 @@ __all__ = [
     "residuals",
     "ridge",
     "rolling",
+    "sums",
     "thread_limit",
     "top_pairs",
 ]

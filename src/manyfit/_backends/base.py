@@ -328,6 +328,10 @@ class Backend:
         """Whether the host could read `values` now."""
         return True
 
+    def on_device(self) -> contextlib.AbstractContextManager[Any]:
+        """A context for array code outside `run`."""
+        return contextlib.nullcontext() if self.compiles else self.immediately()
+
     def immediately(self) -> contextlib.AbstractContextManager[Any]:
         """A context in which concrete arrays give concrete results, on their own device."""
         return contextlib.nullcontext()

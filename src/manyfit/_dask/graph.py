@@ -1,116 +1,114 @@
-"""The task graph of a fit: a Dask array with one in-memory result in each chunk."""
+"""The task graph of a call on Dask arrays: a Dask array with one in-memory result in each chunk."""
 
-import dataclasses
-import functools
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from manyfit._backends import NUMPY
-from manyfit._backends.threads import thread_limit
-from manyfit._dask.lazy import LazyResult, boxed
-from manyfit._data import Data, Model, Operand
+from manyfit import _linalg as la
+from manyfit._backends import NUMPY, Backend, backend_of
+from manyfit._dask import grid
+from manyfit._dask.grid import Grid
+from manyfit._dask.lazy import LazyResult
+from manyfit._dask.pieces import piece_of, pieces_of
+from manyfit._dask.plans import Job, Plan
 from manyfit._extras import require
-from manyfit._inputs.arrays import is_lazy, unmasked
+from manyfit._inputs.arrays import is_lazy
 from manyfit._inputs.problem import Problem, with_a_row
-from manyfit._kernels import for_size
-from manyfit._layouts.merge import merge
-from manyfit._lstsq.fits import partial_sums, solve_partial
-from manyfit._models.given import with_constant
-from manyfit._models.partial import fit_partial, last_column_only
-from manyfit._models.robust import fit_dense
+from manyfit._models.second_pass import Piece
 from manyfit._results.base import Labels, Result, with_ndim
-from manyfit._tree import Array, leaves, tree_map
+from manyfit._tree import Array, Shape, leaves, tree_map
 
 
-@dataclasses.dataclass(frozen=True)
-class _Job:
-    """What each task does with its chunks. It holds no data."""
+class Call(NamedTuple):
+    """`function(backend, options, data, clusters, ...)` gives the tree of a result."""
 
     function: Callable[..., Any]
     options: Any
-    model: Model
     result: type[Result]
     labels: Labels
-    #: The arguments' tree, with each array's position among the chunks in its place.
-    skeleton: Any
 
-    def _arguments(self, chunks: tuple[Array, ...]) -> tuple[Any, ...]:
-        data, clusters, per_fit = tree_map(chunks.__getitem__, self.skeleton)
+    def wrapped(self, _: Backend, tree: Any) -> Result:
+        return self.result(tree, self.labels)
 
-        def plain(operand: Operand | None) -> Operand | None:
-            masked = operand is not None and operand.missing is None
-            return unmasked(operand.values)._replace(low=operand.low) if masked else operand  # type: ignore[union-attr]
-
-        data = Data(tuple(map(plain, data.x)), plain(data.y), plain(data.weights))  # type: ignore[arg-type]
-        return *with_a_row(NUMPY, data, clusters), *(array[..., 0, 0] for array in per_fit)
-
-    def _run(self, function: Callable[..., Any], options: Any, data: Any, *more: Any) -> Any:
-        backend = for_size(NUMPY, sum(array.size for array in leaves(data)))
-        # Dask's workers already use the cores.
-        with thread_limit(1):
-            return backend.run(function, options, None, data, *more)
-
-    def fit(self, *chunks: Array) -> Array:
-        tree = self._run(self.function, self.options, *self._arguments(chunks))
-        return boxed(self.result(tree, self.labels), chunks[0].ndim - 1)
-
-    def sum(self, *chunks: Array) -> Array:
-        sums = self._run(partial_sums, self.model, self._arguments(chunks)[0])
-        return boxed(sums, chunks[0].ndim - 1)
-
-    def solve(self, parts: Array, **_: Any) -> Array:
-        with thread_limit(1):
-            solution = NUMPY.run(solve_partial, self.model, None, _merged(parts).item())
-            solution = with_constant(NUMPY, solution) if self.model.given else solution
-            if self.function is fit_partial:
-                solution = last_column_only(NUMPY, solution)
-        return boxed(self.result(solution, self.labels), parts.ndim)
+    def in_memory(self, backend: Backend, piece: Piece, *per_fit: Array) -> Result:
+        data, (clusters, groups) = with_a_row(backend, piece.data, piece[1:])  # type: ignore[misc]
+        more = [la.asarray(backend, a) for a in per_fit] if groups is None else [groups[:, 0]]
+        return self.wrapped(
+            backend, backend.run(self.function, self.options, None, data, clusters, *more)
+        )
 
 
-def _merged(parts: Array, **_: Any) -> Array:
-    with np.errstate(all="ignore"):
-        return boxed(functools.reduce(functools.partial(merge, NUMPY), parts.flat), parts.ndim)
+def _per_fit(array: Array, chunks: list[Shape]) -> Grid:
+    """In the chunks of the batch, as far as it has its axes."""
+    own = [sizes if sum(sizes) == n else -1 for sizes, n in zip(chunks, array.shape, strict=False)]
+    array = require("dask.array", "dask").from_array(array[..., None], (*own, 1), asarray=False)
+    return array.map_blocks(_boxed_per_fit, chunks=(1,) * array.ndim, meta=grid.meta(array.ndim))
+
+
+def _boxed_per_fit(chunk: Array) -> Array:
+    return grid.boxed(chunk[..., 0], chunk.ndim)
+
+
+def _sample(whole: Piece, rows: int, dtype: Any) -> Piece:
+    """Zeros in the chunks' own library, whose result shows the shapes and types of all others."""
+    arrays, places = leaves(whole), iter(range(len(leaves(whole))))
+    backend = backend_of(*(array._meta if is_lazy(array) else array for array in arrays))
+    shapes = ((*[1] * (a.ndim - 2), rows, a.shape[-1]) for a in arrays)
+    chunks = (
+        [la.full(backend, shape, 0, a.dtype)] for shape, a in zip(shapes, arrays, strict=True)
+    )
+    return piece_of(tree_map(lambda _: next(places), whole), dtype, *chunks).item()
+
+
+def result_of(
+    call: Call,
+    job: Job,
+    plan: Plan | None,
+    chunks: list[Shape],
+    sample: Result,
+    time_axis: int | None = None,
+) -> LazyResult:
+    """With one piece, or without a plan, each chunk of the batch is a call in memory."""
+    if plan is None or job.pieces.shape[-1] == 1:
+        grids = [
+            grid.each(call.in_memory, job.pieces, *([] if job.per_fit is None else [job.per_fit]))
+        ]
+    else:
+        built = plan.build(job)
+        grids = [
+            grid.each(call.wrapped, own) for own in (built if isinstance(built, tuple) else [built])
+        ]
+    if job.groups is not None and sample.shape:
+        grids, chunks = [grids[0][None]], [sample.shape, *chunks]
+    return LazyResult(grids[0], chunks, sample, time_axis, *grids[1:])
 
 
 def lazy_result(
     problem: Problem,
-    function: Callable[..., Any],
-    options: Any,
-    result: type[Result],
-    labels: Labels,
+    call: Call,
+    plan: Plan | None,
     per_fit: tuple[Array, ...],
+    groups: tuple[Array | None, int | None],
     time_axis: int | None,
 ) -> LazyResult:
-    da, ndim = require("dask.array", "dask"), problem.layout.ndim
-    per_fit = tuple(with_ndim(array, array.ndim, ndim)[..., None, None] for array in per_fit)
-    tree = (*problem.layout.arrange(NUMPY, problem.data, problem.clusters), per_fit)
-    arrays, places = leaves(tree), iter(range(len(leaves(tree))))
-    job = _Job(
-        function, options, problem.model, result, labels, tree_map(lambda _: next(places), tree)
+    (codes, count), model, ndim = groups, problem.model, problem.layout.ndim
+    arranged = problem.layout.arrange(NUMPY, problem.data, problem.clusters)
+    whole = Piece(*arranged, None if codes is None or not problem.n else codes[:, None])
+    whole = whole._replace(groups=np.empty((0, 1), int)) if count and not problem.n else whole
+    fewest = math.inf if plan is None else plan.overlap
+    summary = 2 * (model.k + 2) ** 2 * (count or 1)
+    pieces, chunks = pieces_of(whole, model.dtype, fewest, summary)
+
+    alpha = [with_ndim(array, array.ndim, ndim) for array in per_fit]
+    job = Job(pieces, model, problem.covariance, count, *(_per_fit(a, chunks) for a in alpha))
+    for array in alpha:
+        chunks[:-1] = [
+            own if sum(own) != 1 else (n,) for own, n in zip(chunks, array.shape, strict=False)
+        ]
+    ones = (la.full(NUMPY, (1,) * ndim, 1, model.dtype) for _ in alpha)
+    sample = _sample(whole, min(problem.n, model.k + 1), model.dtype)
+    return result_of(
+        call, job, plan, chunks, grid.on_worker(call.in_memory, sample, *ones), time_axis
     )
-
-    # Other results need all of a fit's rows at once.
-    mergeable = function in (fit_dense, fit_partial) and problem.covariance is None
-    whole = {-1: -1} if mergeable else {-2: -1, -1: -1}
-    axes, arguments = tuple(range(ndim + 1)), []
-    for i, array in enumerate(arrays):
-        array = array.rechunk(whole) if is_lazy(array) else da.from_array(array, chunks=-1)
-        arguments += [array, (*axes, ndim + 1 + i)]
-    chunks, arguments[::2] = da.core.unify_chunks(*arguments, warn=False)
-    split = len(chunks[ndim]) > 1
-    meta = np.empty((0,) * len(axes), object)
-    parts = da.blockwise(
-        job.sum if split else job.fit, axes, *arguments,
-        adjust_chunks=dict.fromkeys(axes, 1), concatenate=True, meta=meta, token="manyfit",
-    )  # fmt: skip
-    if split:
-        parts = da.reduction(
-            parts, lambda chunk, **_: chunk, job.solve, axis=ndim, keepdims=True, dtype=object,
-            combine=_merged, split_every=4, meta=meta, name="manyfit-merge",
-        )  # fmt: skip
-
-    rows = 1 if mergeable else problem.n
-    sample = [np.zeros((*[1] * ndim, min(a.shape[-2], rows), a.shape[-1]), a.dtype) for a in arrays]
-    return LazyResult(parts, [chunks[axis] for axis in axes], job.fit(*sample).item(), time_axis)

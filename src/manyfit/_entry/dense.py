@@ -4,17 +4,25 @@ from typing import Any
 
 import numpy as np
 
+from manyfit._dask import plans
 from manyfit._data import has_gaps
 from manyfit._entry.execute import absorbing, execute, labels_of
 from manyfit._inputs.arguments import argument
 from manyfit._inputs.options import CovType, lags_of
-from manyfit._inputs.problem import in_time_order, is_all_pairs, prepare
+from manyfit._inputs.problem import Problem, in_time_order, is_all_pairs, prepare
 from manyfit._models.absorb import fit_absorbed
 from manyfit._models.partial import fit_partial
 from manyfit._models.robust import fit_dense
+from manyfit._results.base import Labels
 from manyfit._results.diagnostics import Diagnostics
 from manyfit._results.fit import Correlation, Fit, LineFit
 from manyfit._stats import influence
+
+
+def _fit(problem: Problem, function: Any, result: Any, labels: Labels) -> Any:
+    options = (problem.model, problem.covariance)
+    plan = plans.fit(problem.covariance, function is fit_partial) if problem.lazy else None
+    return execute(problem, function, options, result, labels, plan=plan)
 
 
 def ols(
@@ -68,7 +76,7 @@ def ols(
                 "X has no columns beside the absorbed effects: call residuals for those"
             )
         return execute(problem, fit_absorbed, absorbing(problem), Fit, labels_of(problem))
-    return execute(problem, fit_dense, (problem.model, problem.covariance), Fit, labels_of(problem))
+    return _fit(problem, fit_dense, Fit, labels_of(problem))
 
 
 def line(
@@ -104,7 +112,7 @@ def line(
     function, labels = fit_dense, labels_of(problem, ("x",))
     if covariates is not None:
         function, labels = fit_partial, labels._replace(names=labels.names[-1:])
-    return execute(problem, function, (problem.model, problem.covariance), LineFit, labels)
+    return _fit(problem, function, LineFit, labels)
 
 
 def pearson(
@@ -139,7 +147,7 @@ def pearson(
         covariates = np.empty((problem.n, 0), np.int8)
         problem = prepare([argument("covariates", covariates)], series, y, **options)
     function = fit_dense if covariates is None else fit_partial
-    return execute(problem, function, (problem.model, None), Correlation, labels_of(problem))
+    return _fit(problem, function, Correlation, labels_of(problem))
 
 
 def diagnose(
@@ -161,5 +169,6 @@ def diagnose(
     problem, order = in_time_order(problem, "leave" if lags_of(cov_type) is None else "raise")
     labels = labels_of(problem)._replace(axis=problem.model.axis)
     function = influence.diagnose if problem.n else influence.diagnose_no_rows
-    result = execute(problem, function, (problem.model, problem.covariance), Diagnostics, labels)
+    options, plan = (problem.model, problem.covariance), plans.diagnose(problem.covariance)
+    result = execute(problem, function, options, Diagnostics, labels, plan=plan)
     return result if order is None else result._at_rows(np.argsort(order))

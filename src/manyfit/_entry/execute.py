@@ -4,7 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from manyfit._dask.graph import lazy_result
+from manyfit._dask.graph import Call, lazy_result
+from manyfit._dask.plans import Plan
 from manyfit._entry.sparse import run_sparse
 from manyfit._extras import require
 from manyfit._inputs.arrays import is_sparse
@@ -43,11 +44,8 @@ def _keys(problem: Problem, shape: Shape, time_axis: int | None) -> Keys | None:
     """The labels of a table of responses."""
     frames: list[Any] = [None] * len(shape)
     for y, place in problem.labelled:
-        labels = (
-            y.axes[-1 - (place.axis == -1)].labels
-            if y.name == "y" and y.library and len(y.shape) == 2
-            else None
-        )  # type: ignore[index,union-attr]
+        table = y.name == "y" and y.library and len(y.shape) == 2
+        labels = y.axes[-1 - (place.axis == -1)].labels if table and y.axes and place else None
         axis = -2 if time_axis == -1 else -1
         if (
             labels is not None
@@ -90,10 +88,17 @@ def execute(
     labels: Labels,
     *per_fit: Any,
     time_axis: int | None = None,
+    plan: Plan | None = None,
+    groups: tuple[Any, int | None] = (None, None),
 ) -> Any:
-    """`time_axis` is where the result has a batch axis for the rows, if it has one."""
+    """`time_axis` is where the result has a batch axis for the rows, if it has one.
+
+    Without a `plan`, Dask joins each fit's rows. `groups` are their codes and their number.
+    """
     if problem.lazy:
-        return lazy_result(problem, function, options, result, labels, per_fit, time_axis)
+        call = Call(function, options, result, labels)
+        return lazy_result(problem, call, plan, per_fit, groups, time_axis)
+    per_fit = per_fit if groups[0] is None else groups[:1]
     sparse = is_sparse(problem.data.y.values)  # type: ignore[union-attr]
     tree = (
         run_sparse(problem, function, options, *per_fit)

@@ -8,10 +8,10 @@ import numpy as np
 
 from manyfit import _linalg as la
 from manyfit._backends import Backend
+from manyfit._dask import plans
 from manyfit._data import Data, Model, Operand, has_gaps
 from manyfit._entry.execute import execute, labels_of
 from manyfit._inputs.arguments import argument
-from manyfit._inputs.arrays import is_lazy
 from manyfit._inputs.labels import check_pairs
 from manyfit._inputs.options import CovType, code_range, codes_argument, lags_of, whole_number
 from manyfit._inputs.problem import Problem, codes_on, in_time_order, prepare
@@ -39,11 +39,9 @@ def by_groups(
     problem = prepare(
         [design], None, response,
         **options,
-        others=[] if is_lazy(codes.values) else [codes.values], ordered=False,
+        others=[codes.values], ordered=False,
         call="grouped({}, groups{})",
     )  # fmt: skip
-    if problem.lazy or is_lazy(codes.values):
-        raise TypeError("grouped does not take Dask arrays: compute them first")
     if problem.layout.ndim or codes.shape != (problem.n,):
         raise ValueError(
             f"grouped takes X (N, p), y (N,), weights (N,) and groups (N,), not X {design.shape}, "
@@ -56,7 +54,7 @@ def by_groups(
         codes = codes if order is None else codes._replace(operand=Operand(codes.values[order]))
 
     count, tidy = None if num_groups is None else whole_number("num_groups", num_groups, 0), False
-    if count is None or problem.backend.on_host:
+    if count is None or (problem.backend.on_host and not problem.lazy):
         least, greatest = code_range("groups", codes.values)
         if count is None and greatest > problem.n + MOST_EMPTY_GROUPS:
             raise ValueError(
@@ -100,8 +98,15 @@ def grouped(
         X, y, groups, num_groups, weights=weights, intercept=intercept, nan_policy=nan_policy,
         cov_type=cov_type, weight_type=weight_type, min_obs=min_obs,
     )  # fmt: skip
+    options, plan = (grouping, problem.covariance), plans.fit(problem.covariance, grouped=True)
     fit = execute(
-        problem, fit_groups, (grouping, problem.covariance), Fit, labels_of(problem), codes
+        problem,
+        fit_groups,
+        options,
+        Fit,
+        labels_of(problem),
+        plan=plan,
+        groups=(codes, grouping.groups),
     )
     return fit if count else Fit(fit[:0]._tree, fit._labels)
 
@@ -173,7 +178,8 @@ def rolling(
         problem = problem._replace(backend=for_size(problem.backend, elements))
     options, labels = (windowing, n, halflife), labels_of(problem)
     labels = labels if halflife is None else labels._replace(method="discounted")
-    fit = execute(problem, _rolling, options, Fit, labels, time_axis=model.axis)
+    plan = plans.rolling(windowing, window is None) if halflife is None else None
+    fit = execute(problem, _rolling, options, Fit, labels, time_axis=model.axis, plan=plan)
     if order is None:
         return fit
     return Fit(fit[..., np.argsort(order), *[slice(None)] * (-1 - model.axis)]._tree, fit._labels)
@@ -184,7 +190,9 @@ def _rolling(
 ) -> Solution:
     (windowing, n, halflife), ndim = options, data.ndim
     if halflife is None:
-        solution = solve_windows(backend, windowing, data)
+        solution = solve_windows(
+            backend, windowing._replace(length=min(windowing.length, data.n)), data
+        )
     else:
         steps = la.full(backend, (*[1] * (ndim + 1), data.n), 1 / halflife, backend.default_float)
         solution = solve_discounted(backend, windowing.model, data, steps)

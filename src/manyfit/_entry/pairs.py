@@ -2,16 +2,21 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import numbers
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from manyfit import _linalg as la
+from manyfit._backends import Backend
+from manyfit._backends.threads import thread_limit
+from manyfit._dask.grid import FAN_IN, on_worker
 from manyfit._data import Operand, has_gaps
 from manyfit._entry.scans import adjusting, as_columns, scan_problem, with_bar
+from manyfit._extras import require
 from manyfit._inputs.arguments import argument, in_memory
-from manyfit._inputs.arrays import Axis
+from manyfit._inputs.arrays import Argument, Axis, is_lazy
 from manyfit._inputs.options import whole_number
 from manyfit._inputs.problem import with_gaps_known
 from manyfit._lstsq.solution import Solution
@@ -102,7 +107,7 @@ class _Scan:
             least = float(self._run(screening.critical, (adjusting(self.model), pvalue)))
             least = least * (1 - MARGIN) - (self.n + 4) * la.precision(xp, dtype).eps
             plan = (screening.correlated, (dtype, least))
-        for first, start, passed in self._merits(*plan, bar):
+        for first, start, passed in self._merits(plan[0], plan[1], bar):
             places = backend.true_places(xp.reshape(passed, (-1,)))
             yield places % passed.shape[1] + first, places // passed.shape[1] + start
 
@@ -141,7 +146,7 @@ def top_pairs(
     """The most significant of all pairs of `x` (A, n) and `y` (B, n), each as `line` fits it.
 
     Pairs are screened in blocks, so memory does not grow with A times B. They come sorted by y and
-    then by p-value.
+    then by p-value. Dask arrays are scanned chunk by chunk, at once, and give a result in memory.
 
     :param max_pvalue: Keep the pairs whose p-value is at most this.
     :param top: Keep at most this many for each y. Under `jit` this alone may be given, and there
@@ -158,8 +163,9 @@ def top_pairs(
     limit: Any = 1 if max_pvalue is None else max_pvalue
     if not (isinstance(limit, numbers.Real) and 0 < float(limit) <= 1):
         raise ValueError(f"max_pvalue must be a number above 0 and up to 1, not {max_pvalue!r}")
+    top = None if top is None else whole_number("top", top, 1)
     pairs, limit = _Scan(x, y, covariates, nan_policy), float(limit)
-    backend, xp = pairs.backend, pairs.backend.xp
+    backend = pairs.backend
     # Under `jit`, even what is made of constants is traced.
     given = [backend.stop_gradient(own.values) for own in (*pairs.sets, pairs.covariates)]
     traced = backend.compiles and not all(backend.is_concrete(own[:0] * 0) for own in given)
@@ -167,23 +173,70 @@ def top_pairs(
         raise ValueError(
             "max_pvalue makes the result's size depend on data: under jit, pass only top"
         )
-
-    with contextlib.nullcontext() if backend.compiles else backend.immediately():
-        found = (
-            pairs.beyond(limit, progress)
-            if top is None
-            else pairs.best(whole_number("top", top, 1), progress)
-        )
-        none = la.arange(backend, 0)
-        x_index, y_index = tree_map(lambda *parts: xp.concat(parts), (none, none), *found)
-        hits = Hits(pairs.fitted(x_index, y_index), x_index, y_index, None)
-        logs = backend.stop_gradient(TopPairs(hits, Labels(("x",))).slope_log_pvalue)
-        order = xp.argsort(xp.where(xp.isnan(logs), math.inf, logs), stable=True)
-        order = backend.take(order, xp.argsort(backend.take(y_index, order, 0), stable=True), 0)
-        if not traced:
-            kept = backend.true_places(backend.take(logs, order, 0) <= math.log(limit))
-            order = backend.take(order, kept, 0)
-        hits = hits._replace(x_index=xp.where(xp.isnan(logs), -1, x_index))
-        hits = tree_map(lambda array: backend.take(array, order, 0), hits)
-        hits = hits._replace(tests=pairs.num_tests(traced and bool(pairs.tests)))
+    if any(map(is_lazy, given)):
+        hits = _in_chunks(pairs, (max_pvalue, top, nan_policy), progress)
+    else:
+        with backend.on_device():
+            found = pairs.beyond(limit, progress) if top is None else pairs.best(top, progress)
+            none = la.arange(backend, 0)
+            places = tree_map(lambda *parts: backend.xp.concat(parts), (none, none), *found)
+            hits = Hits(
+                pairs.fitted(*places), *places, pairs.num_tests(traced and bool(pairs.tests))
+            )  # type: ignore[call-arg]
+            hits = _ranked(backend, hits, None if traced else limit)
     return TopPairs(hits, Labels(("x",), library=pairs.library, encoder=pairs.labels))
+
+
+def _ranked(backend: Backend, hits: Hits, limit: float | None, top: int | None = None) -> Hits:
+    """By y and then by p-value. Without a `limit`, even those without a p-value stay."""
+    xp, logs = backend.xp, backend.stop_gradient(TopPairs(hits, Labels(("x",))).slope_log_pvalue)
+    order = xp.argsort(xp.where(xp.isnan(logs), math.inf, logs), stable=True)
+    order = backend.take(order, xp.argsort(backend.take(hits.y_index, order, 0), stable=True), 0)
+    if limit is not None:
+        kept, owners = (
+            backend.take(logs, order, 0) <= math.log(limit),
+            backend.take(hits.y_index, order, 0),
+        )
+        if top is not None:
+            kept = kept & (
+                la.arange(backend, owners.shape[0]) - xp.searchsorted(owners, owners) < top
+            )
+        order = backend.take(order, backend.true_places(kept), 0)
+    own = hits._replace(x_index=xp.where(xp.isnan(logs), -1, hits.x_index), tests=None)
+    return tree_map(lambda array: backend.take(array, order, 0), own)._replace(tests=hits.tests)
+
+
+def _of_chunks(options: Any, covariates: Operand, x: Any, y: Any, starts: tuple[int, int]) -> Hits:
+    given = Argument("covariates", tree_map(lambda array: array[0, ...], covariates))
+    with thread_limit(1):
+        hits = top_pairs(x, y, given, *options[:2], nan_policy=options[2])._tree
+    return hits._replace(x_index=hits.x_index + starts[0], y_index=hits.y_index + starts[1])
+
+
+def _united(top: int | None, backend: Backend, *parts: Hits) -> Hits:
+    hits = tree_map(lambda *arrays: backend.xp.concat(arrays), *parts)
+    return _ranked(backend, hits._replace(tests=backend.xp.sum(hits.tests, keepdims=True)), 1, top)
+
+
+def _in_chunks(pairs: _Scan, options: Any, progress: bool) -> Hits:
+    """Each pair of chunks is a task, and their hits are united in a tree."""
+    dask = require("dask", "dask")
+
+    def chunks(name: str, series: Operand) -> list[tuple[int, Any]]:
+        if not is_lazy(series.values):
+            return [(0, dask.delayed(Argument(name, series), traverse=False))]
+        whole = series.values
+        whole = whole if whole.numblocks[1] == 1 else whole.rechunk(("auto", -1))
+        return list(
+            zip(itertools.accumulate((0, *whole.chunks[0])), whole.to_delayed().flat, strict=False)
+        )
+
+    scan_chunks = dask.delayed(functools.partial(_of_chunks, options, pairs.covariates))
+    unite = dask.delayed(functools.partial(on_worker, functools.partial(_united, options[1])))
+    both = itertools.product(*map(chunks, "xy", pairs.sets))
+    parts = [scan_chunks(x, y, (a, b)) for (a, x), (b, y) in both]
+    while len(parts) > 1:
+        parts = [unite(*parts[i : i + FAN_IN]) for i in range(0, len(parts), FAN_IN)]
+    bar = require("tqdm.dask", "progress").TqdmCallback if progress else contextlib.nullcontext
+    with bar():
+        return parts[0].compute()

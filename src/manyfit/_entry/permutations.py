@@ -1,6 +1,5 @@
 """A permutation test for each of many responses, and for the largest of their statistics."""
 
-import contextlib
 import functools
 import math
 from typing import Any
@@ -39,7 +38,43 @@ def _pvalues(
     shares = (xp.reshape(la.cast(n + 1, t.dtype), t.shape) / (total + 1) for n in (counts, beyond))
     return tuple(
         xp.where(xp.isnan(t + xp.reshape(least, t.shape)), math.nan, share) for share in shares
-    )  # type: ignore[return-value]
+    )
+
+
+def _blocks(
+    backend: Backend, model: Model, design: Operand, y: Operand, x: Array
+) -> list[tuple[Array, Array]]:
+    """`_observed` for some responses at a time."""
+    count, n = y.values.shape
+    size = max(int(min(backend.budget(model.dtype) / 2 / max(COLUMNS, n), count)), 1)
+
+    def of_block(start: int) -> tuple[Array, Array]:
+        block = in_memory(tree_map(lambda a: a[start : min(start + size, count), :], y))
+        block = backend.stop_gradient(tree_map(lambda a: a[..., None], block))
+        return backend.run(_observed, model, None, design, block, x)
+
+    return backend.each(of_block, range(0, count, size))
+
+
+def _resampled(
+    backend: Backend, blocks: list[Any], columns: Array, generator: Any, total: int, progress: bool
+) -> tuple[Array, Array]:
+    """How many resamples reach each response's |r|, and each resample's largest."""
+    xp, rounds, n = backend.xp, max(COLUMNS // columns.shape[0], 8), columns.shape[1]
+    counts, maxima = [0] * len(blocks), []
+
+    def of_block(orders: Array, block: Any) -> tuple[Array, Array]:
+        return backend.run(scan.permuted_counts, None, None, orders, columns, *block)
+
+    for first in with_bar(range(0, total, rounds), progress, "block"):
+        orders = generator.permuted(np.tile(np.arange(n), (min(rounds, total - first), 1)), axis=1)
+        # The residuals' order is drawn. The columns take its inverse.
+        inverse = la.asarray(backend, orders.argsort(1), backend.default_int)
+        found = backend.each(functools.partial(of_block, inverse), blocks)
+        counts = [before + more for before, (more, _) in zip(counts, found, strict=True)]
+        none = la.full(backend, orders.shape[:1], 0, columns.dtype)
+        maxima.append(functools.reduce(xp.maximum, (most for _, most in found), none))
+    return xp.concat([la.arange(backend, 0), *counts]), xp.concat(maxima)
 
 
 def permutation_test(
@@ -82,58 +117,23 @@ def permutation_test(
         raise ValueError(
             "rows cannot be permuted alike where some have gaps: drop those rows first"
         )
-    fit, backend, n = line(x, y, covariates), problem.backend, problem.n
-    xp, model, count = backend.xp, adjusting(problem.model), math.prod(fit.shape)
-    (design, own), responses = problem.data.x, problem.data.y
-    design, own = backend.stop_gradient(
-        (as_columns(design._replace(missing=None)), as_columns(own._replace(missing=None)))
+    fit, backend, model = line(x, y, covariates), problem.backend, adjusting(problem.model)
+    xp, (design, own, responses) = (
+        backend.xp,
+        (op._replace(missing=None) for op in problem.data.operands),
     )
-    responses = tree_map(
-        lambda a: a if a.ndim == 2 else xp.reshape(a, (count, n)), responses._replace(missing=None)
-    )  # type: ignore[union-attr]
+    design, own = backend.stop_gradient((as_columns(design), as_columns(own)))
+    if responses.values.ndim != 2:
+        responses = tree_map(lambda a: xp.reshape(a, (math.prod(fit.shape), problem.n)), responses)
 
-    with contextlib.nullcontext() if backend.compiles else backend.immediately():
+    with backend.on_device():
         direction = backend.run(scan.directions, (model, True), None, design, own)[0]
         columns = xp.concat([direction, backend.run(scan.covariate_basis, model, None, design)[0]])
-        rounds = max(COLUMNS // columns.shape[0], 8)
-        size = max(int(min(backend.budget(model.dtype) / 2 / max(COLUMNS, n), count)), 1)
-
-        def observed(start: int) -> tuple[Array, Array]:
-            block = in_memory(tree_map(lambda a: a[start : min(start + size, count), :], responses))
-            block = backend.stop_gradient(tree_map(lambda a: a[..., None], block))
-            return backend.run(_observed, model, None, design, block, direction)
-
-        blocks = backend.each(observed, range(0, count, size))
-        counts, maxima = [0] * len(blocks), []
-        for first in with_bar(range(0, total, rounds), progress, "block"):
-            orders = generator.permuted(
-                np.tile(np.arange(n), (min(rounds, total - first), 1)), axis=1
-            )
-            # The residuals' order is drawn. The columns take its inverse.
-            inverse = la.asarray(backend, orders.argsort(1), backend.default_int)
-            found = backend.each(
-                lambda block, at=inverse: backend.run(
-                    scan.permuted_counts, None, None, at, columns, *block
-                ),
-                blocks,
-            )  # type: ignore[misc]
-            counts = [before + more for before, (more, _) in zip(counts, found, strict=True)]
-            maxima.append(
-                functools.reduce(
-                    xp.maximum,
-                    (most for _, most in found),
-                    la.full(backend, orders.shape[:1], 0, model.dtype),
-                )
-            )
-        t = xp.asarray(fit.slope_tvalue)
-        least = xp.concat([la.full(backend, (0,), 0, model.dtype), *(own for _, own in blocks)])
-        pvalues = backend.run(
-            _pvalues,
-            None,
-            None,
-            xp.concat([la.arange(backend, 0), *counts]),
-            xp.concat(maxima),
-            least,
-            backend.stop_gradient(t),
+        blocks = _blocks(backend, model, design, responses, direction)
+        counts, maxima = _resampled(backend, blocks, columns, generator, total, progress)
+        t, least = (
+            xp.asarray(fit.slope_tvalue),
+            xp.concat([maxima[:0], *(own for _, own in blocks)]),
         )
+        pvalues = backend.run(_pvalues, None, None, counts, maxima, least, backend.stop_gradient(t))
     return PermutationResult(Permuted(t, *pvalues), fit._labels)

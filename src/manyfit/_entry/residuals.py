@@ -3,6 +3,7 @@
 from typing import Any
 
 from manyfit._backends import Backend, backend_of
+from manyfit._dask import plans
 from manyfit._data import Data
 from manyfit._entry.execute import absorbing, execute
 from manyfit._entry.layouts import by_groups
@@ -51,11 +52,23 @@ def residuals(
                 "groups takes one long y and no absorb: give each group levels of its own"
             )
         problem, grouping, codes, _ = by_groups(X, y, groups, num_groups, **options)
-        return problem.run(_grouped, (grouping, problem.n), codes)
+        own, groups = (grouping, problem.n), (codes, grouping.groups)
+        return execute(
+            problem._replace(labelled=()),
+            _grouped,
+            own,
+            PerRow,
+            Labels(),
+            plan=plans.residuals,
+            groups=groups,
+        ).residuals
     if num_groups is not None:
         raise ValueError("num_groups needs groups")
     problem = prepare(
         [argument("X", X)], None, y, axis=axis, absorb=absorb, call="residuals({}{})", **options
     )
-    plan = (absorbing(problem) if problem.factors else problem.model, problem.n)
-    return execute(problem, _dense, plan, PerRow, Labels(axis=problem.model.axis)).residuals
+    model, plan = (
+        (absorbing(problem), None) if problem.factors else (problem.model, plans.residuals)
+    )
+    labels = Labels(axis=problem.model.axis)
+    return execute(problem, _dense, (model, problem.n), PerRow, labels, plan=plan).residuals

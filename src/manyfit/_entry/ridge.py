@@ -6,6 +6,7 @@ import numpy as np
 
 from manyfit import _linalg as la
 from manyfit._backends import Backend
+from manyfit._dask import plans
 from manyfit._data import Data
 from manyfit._entry.execute import execute, labels_of
 from manyfit._inputs.arguments import argument, complete
@@ -63,7 +64,8 @@ def ridge(
     alpha = on_backend(problem.backend, penalty.operand, model.dtype).values
     known = isinstance(penalty.values, np.ndarray) and bool((penalty.values > 1e-30).all())
     options = Ridging(model, boolean("loo", loo), not known)
-    return execute(problem, _ridge, options, RidgeFit, labels_of(problem), alpha)
+    plan = plans.ridge(options.loo) if model.k <= problem.n else None
+    return execute(problem, _ridge, options, RidgeFit, labels_of(problem), alpha, plan=plan)
 
 
 def _ridge(backend: Backend, options: Ridging, data: Data, _: None, alpha: Array) -> RidgeSolution:

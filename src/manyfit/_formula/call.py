@@ -26,13 +26,13 @@ def _per_row(given: Argument, table: Table) -> Argument:
     return given._replace(axes=None)
 
 
-def _listed(value: Any) -> list[Any]:
+def listed(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _names(table: Table, option: str, value: Any) -> list[Any]:
     """A column that is given in place of its name joins the table."""
-    names = [key if np.isscalar(key) else table.joined(option, key) for key in _listed(value)]
+    names = [key if np.isscalar(key) else table.joined(option, key) for key in listed(value)]
     if len(set(names)) < len(names) or (value is not None and not names):
         raise ValueError(f"{option} must name one or more different columns, not {value!r}")
     return names
@@ -61,17 +61,19 @@ class Call:
         order: Any = None,
         panel: Any = None,
         responses: Any = None,
+        declared: bool = False,
     ) -> None:
+        """With `declared`, a categorical column has all its levels, whether or not they occur."""
         # This imports pandas and formulaic.
         from manyfit._formula import design, grammar
 
         self.table = table = Table(data, "data", lazy=True)
-        parsed = grammar.parse(spec, table.columns, _listed(responses))
+        parsed = grammar.parse(spec, table.columns, listed(responses))
         named = [
-            *_listed(by),
+            *listed(by),
             on,
             order,
-            *_listed(panel),
+            *listed(panel),
             weights,
             *(w.codes for w in ways_of(cov_type)),
         ]
@@ -98,7 +100,7 @@ class Call:
         self.cov_type = with_ways(cov_type, [_cluster(table, way) for way in ways_of(cov_type)])
         self.effects = tuple(group_codes(table, names)[0] for names in parsed.effects)
 
-        X, y, self.intercept, self.encoder = design.build(parsed, timeline, self._usable)
+        X, y, self.intercept, self.encoder = design.build(parsed, timeline, self._usable, declared)
         if (timeline.keys or timeline.time is not None) and (keyless := timeline.units < 0).any():
             missing = keyless if y.operand.missing is None else keyless | y.operand.missing
             y = y._replace(operand=y.operand._replace(missing=np.broadcast_to(missing, y.shape)))
@@ -140,7 +142,7 @@ class Call:
         import narwhals as nw
 
         table, time = self.table, self.timeline.time
-        names = list(dict.fromkeys([*self.timeline.keys, *_listed(time)])) if windows else self.by
+        names = list(dict.fromkeys([*self.timeline.keys, *listed(time)])) if windows else self.by
         codes, count = (np.arange(len(table)), len(table)) if windows else (self.groups, self.count)
         axes = [(count, key_table(table, names, codes, count) if names else None)] * bool(
             names or windows

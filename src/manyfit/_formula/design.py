@@ -196,7 +196,7 @@ def _matrix(
     return Operand(whole, low), matrix.model_spec
 
 
-def _levels(terms: Terms, node: ast.expr, column: Any, rows: Array) -> Any:
+def _levels(terms: Terms, node: ast.expr, column: Any, rows: Array, declared: bool) -> Any:
     """A categorical factor's type: the levels that it is given, or else those on `rows`."""
     if _is_encoded(node):
         given = terms.call(node, lambda *_, levels=None, **__: levels, None)
@@ -204,11 +204,13 @@ def _levels(terms: Terms, node: ast.expr, column: Any, rows: Array) -> Any:
             dtype = pd.CategoricalDtype(list(given))
             as_categories(", ".join(syntax.columns_of(node)), column[rows], dtype)
             return dtype
-    used = tidy(column[rows]).astype("category").cat.remove_unused_categories().cat.categories
-    return pd.CategoricalDtype(used)
+    used = tidy(column[rows]).astype("category")
+    return pd.CategoricalDtype(
+        (used if declared else used.cat.remove_unused_categories()).cat.categories
+    )
 
 
-def build(parsed: Parsed, timeline: Timeline, usable: Any) -> Design:
+def build(parsed: Parsed, timeline: Timeline, usable: Any, declared: bool) -> Design:
     """`usable()` gives the rows that their weights, clusters and keys do not remove."""
     table, state = timeline.table, dict[str, Any]()
     terms, n, right, left = (
@@ -229,7 +231,7 @@ def build(parsed: Parsed, timeline: Timeline, usable: Any) -> Design:
         if name is None or not is_number(typed(table[name])):
             # A transform has the gaps of its argument.
             outermost = syntax.callee(node)[0] in syntax.STATEFUL
-            values[text] = _evaluate(terms, text, node.args[0] if outermost else node)  # type: ignore[attr-defined]
+            values[text] = _evaluate(terms, text, node.args[0] if outermost else node)
             if not _is_encoded(node):
                 check_meaning(text, values[text])
 
@@ -257,7 +259,9 @@ def build(parsed: Parsed, timeline: Timeline, usable: Any) -> Design:
         for text, node in right.items():
             kind = syntax.callee(node)[0]
             if kind == "C" or (kind != "hashed" and not is_numeric(values[text])):
-                levels[text] = _levels(terms, node, values[text], finite & terms.remaining)
+                levels[text] = _levels(
+                    terms, node, values[text], finite & terms.remaining, declared
+                )
                 codes = levels[text].categories.get_indexer(values[text])
                 predictors[text] = pd.Series(pd.Categorical.from_codes(codes, dtype=levels[text]))
         X, model = _matrix(terms, _lookups(parsed.terms), right, predictors, n)

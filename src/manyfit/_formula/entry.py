@@ -11,6 +11,7 @@ from manyfit._entry.layouts import grouped
 from manyfit._formula.call import Call
 from manyfit._formula.panel import size_classes
 from manyfit._formula.windows import roll
+from manyfit._inputs.arrays import libraries_of
 from manyfit._inputs.options import CovType
 from manyfit._results.diagnostics import Diagnostics, GroupDiagnostics
 from manyfit._results.fit import Fit
@@ -80,7 +81,8 @@ def formula(
     :param spec: A formula in formulaic's grammar, such as `"y ~ x + C(g) + I(x**2)"`. The effects
         in `"y ~ x | firm + year"` are absorbed. `"y1 + y2 ~ x"` has a last batch axis of
         responses.
-    :param data: The table. Of a Polars lazy frame, only the columns that are used are read.
+    :param data: The table. Of a Polars lazy frame, only the columns that are used are read. A
+        Dask DataFrame gives a `LazyResult`, and its keys and categories have to be known.
     :param by: A column or a list of columns, for one fit per group, in the order of the keys.
     :param window: Gives one fit per row, in the table's order, on the group's last `window` rows.
     :param on: A column of integer periods or of dates, which makes `window` and `halflife` spans
@@ -95,6 +97,14 @@ def formula(
     :param weight_type: As in `ols`.
     :param responses: The names of the responses, for a `spec` such as `"~ x"`.
     """
+    if "dask" in libraries_of(data) and hasattr(data, "columns"):
+        from manyfit._formula.partitions import fit_partitions
+
+        if any(value is not None for value in (window, on, min_obs, order, panel, halflife)):
+            raise ValueError(
+                "windows, order and panel need the table in memory: compute() it first"
+            )
+        return fit_partitions(spec, data, by, weights, cov_type, responses, weight_type)
     call = Call(
         spec, data, weights, cov_type, by=by, on=on, order=order, panel=panel, responses=responses
     )
@@ -204,7 +214,7 @@ def _diagnose_groups(call: Call, weight_type: str) -> Diagnostics:
     sources, owners = sources[order], owners[order]
     positions, parts = np.arange(len(owners)) - np.searchsorted(owners, owners), []
     for groups, padded, _ in size_classes(owners, positions, sources):
-        options = call.options(padded) | {"cov_type": "classic", "weight_type": weight_type}
+        options: Any = call.options(padded) | {"cov_type": "classic", "weight_type": weight_type}
         parts.append((groups, padded, dense.diagnose(**options)))
     return GroupDiagnostics.of(fit, call.groups, parts)
 

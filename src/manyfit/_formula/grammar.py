@@ -102,5 +102,5 @@ def parse(spec: str, columns: list[Any], responses: list[Any]) -> Parsed:
         _factors(terms, columns),
         left,
         several,
-        _effects(*effects, columns) if effects else [],
+        _effects(effects[0], columns) if effects else [],
     )

@@ -79,10 +79,8 @@ def _padded(timeline: Timeline, steps: Array, fit_series: Callable[[Array], Fit]
 def _of_dates(arguments: Any, timeline: Timeline, ticks: Array, length: int, **options: Any) -> Fit:
     """Windows (t - length, t]."""
     timeline.steps(1)
-    elapsed, length = (
-        (ticks - ticks.min(initial=2**63 - 1)).view(np.uint64),
-        np.uint64(min(length, 2**64 - 1)),
-    )
+    elapsed = (ticks - ticks.min(initial=2**63 - 1)).view(np.uint64)
+    length = min(length, 2**64 - 1)
     numbers = timeline.periods[timeline.order]
     times = np.zeros(numbers.max(initial=0) + 1, np.uint64)
     times[numbers] = elapsed

@@ -146,10 +146,10 @@ def _from_array(name: str, value: Any) -> Argument:
 
 
 def in_memory(block: Operand) -> Operand:
-    """A block of a sparse or a Dask array, as a dense one."""
+    """A sparse or a Dask array as a dense one."""
     if is_sparse(block.values):
         return Operand(block.values.toarray())
-    return unmasked(block.values.compute()) if is_lazy(block.values) else block
+    return argument("", block.values.compute()).operand if is_lazy(block.values) else block
 
 
 def complete(given: Argument) -> Argument:

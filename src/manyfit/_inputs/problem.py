@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from manyfit import _linalg as la
-from manyfit._backends import Backend, backend_of
+from manyfit._backends import NUMPY, Backend, backend_of
 from manyfit._data import Data, Model, Operand
 from manyfit._inputs.arguments import argument
 from manyfit._inputs.arrays import Argument, is_lazy, is_sparse, on_backend, working_dtype
@@ -141,7 +141,7 @@ def with_gaps_known(problem: Problem) -> Problem:
     return problem._replace(data=data, model=problem.model._replace(omit=False))
 
 
-def with_a_row(backend: Backend, data: Data, clusters: Array | None) -> tuple[Data, Array | None]:
+def with_a_row(backend: Backend, data: Data, clusters: Tree) -> tuple[Data, Tree]:
     """No rows at all become one row that is removed."""
     if data.n != 0:
         return data, clusters
@@ -226,6 +226,18 @@ def _elements(arrays: Sequence[Array]) -> int:
     return sum([array.size for array in arrays if type(array) is np.ndarray])
 
 
+def _home(arrays: Sequence[Array]) -> tuple[Backend, bool]:
+    """The back end, and whether any array is Dask's. Then each task finds its chunks' own."""
+    eager = [array for array in arrays if not is_lazy(array)]
+    backend = backend_of(*eager)
+    if len(eager) == len(arrays):
+        return backend, False
+    chunks = backend_of(*(array._meta for array in arrays if is_lazy(array)))
+    if not backend.on_host and type(backend) is not type(chunks):
+        raise TypeError("Dask arrays can be mixed only with NumPy arrays and their chunks' kind")
+    return NUMPY, True
+
+
 def prepare(
     designs: Sequence[Argument],
     x: Argument | None,
@@ -274,10 +286,7 @@ def prepare(
     labelled = [pair for pair in zip(everything, places, strict=True) if pair[0].axes]
     if labelled:
         check_pairs(labelled)
-    eager = [array for array in arrays if not is_lazy(array)]
-    backend, lazy = backend_of(*eager, *others), len(eager) < len(arrays)
-    if lazy and not backend.on_host:
-        raise TypeError("Dask arrays can be mixed only with NumPy arrays")
+    backend, lazy = _home([*arrays, *others])
     if is_sparse(arrays[first]) and (lazy or not backend.on_host):
         raise TypeError(
             "a sparse y goes only with NumPy arrays: convert the others, or call y.toarray()"

@@ -30,6 +30,8 @@ class Partial(NamedTuple):
             )
 
         gram, origin = tree_map(bordered, sums.xx, sums.xy, sums.yy), joint_origin(sums.origins)
+        # A fit without rows may have taken its origin from any row.
+        origin = tree_map(lambda a: xp.where(xp.isfinite(a), a, 0.0), origin)
         if sums.scales is not None:
             scale = la.join([sums.scales.x, sums.scales.y[..., None]])
         else:
@@ -80,6 +82,7 @@ def joint_origin(origins: Origins) -> Array | None:
 
 def merge(backend: Backend, first: Partial, second: Partial) -> Partial:
     xp, origin = backend.xp, None
+    first, second = (Partial(*backend.stop_gradient(own[:2]), *own[2:]) for own in (first, second))
     if first.origin is not None:
         # A part without rows has no say.
         a = xp.where(first.counts.nobs[..., None] > 0, first.origin, second.origin)

@@ -117,10 +117,18 @@ def _drop_axis(tree: Tree, ndim: int) -> Tree:
 class Windows:
     """The fits have the batch axes of `data`, and then one for the end of the window."""
 
-    def __init__(self, backend: Backend, model: Model, data: Data, length: int) -> None:
+    def __init__(
+        self, backend: Backend, model: Model, data: Data, length: int, before: Partial | None = None
+    ) -> None:
+        """`before` stands for earlier rows that all windows hold."""
         self.backend, self.model, self.data = backend, model._replace(axis=-1), data
         self._length, self._chunks = length, Chunks.of(length)
         self._cores = self._merged_cores() if self._chunks.core else None
+        if before is not None:
+            batch = (*data.batch, -(-data.n // self._chunks.size) + 1)
+            before = _insert_axis(before, data.ndim)
+            before = tree_map(lambda a: la.broadcast(a, (*batch, *a.shape[len(batch) :])), before)
+            self._cores = before if self._cores is None else merge(backend, self._cores, before)
         #: The elements that one fit's rows and algebra take.
         self.size = (model.k + 1) * (self._chunks.rest + 4 * model.k)
 

@@ -38,6 +38,11 @@ class Tangents(NamedTuple):
     rr: Array | None
     log_weights: Array | None
 
+    @classmethod
+    def of(cls, gram: Array, log_weights: Array | None) -> "Tangents":
+        """From the tangent of the cross-products of [Z, r]."""
+        return cls(gram[..., :-1, :-1], gram[..., :-1, -1], gram[..., -1, -1], log_weights)
+
 
 def _total(*terms: Array | None) -> Array | None:
     present = [term for term in terms if term is not None]

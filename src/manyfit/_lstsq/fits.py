@@ -4,10 +4,9 @@ from typing import NamedTuple
 
 from manyfit import _linalg as la
 from manyfit._backends import Backend
-from manyfit._data import Data, Model, Sums, batch_of
+from manyfit._data import Data, Model, batch_of
 from manyfit._layouts.dense import Dense
 from manyfit._layouts.groups import Grouping, GroupRows, Groups
-from manyfit._layouts.merge import Partial
 from manyfit._layouts.rows import Rows
 from manyfit._layouts.windows import Windows
 from manyfit._lstsq import shared_derivative
@@ -15,9 +14,8 @@ from manyfit._lstsq.derivative import row_tangents, solution_tangent
 from manyfit._lstsq.driver import least_squares
 from manyfit._lstsq.shared import SharedDesign
 from manyfit._lstsq.solution import Solution
-from manyfit._lstsq.solve import solve_doubled, solve_plain
 from manyfit._lstsq.window_derivative import window_tangents
-from manyfit._status import INVALID, NONFINITE, TOO_FEW_ROWS
+from manyfit._status import INVALID, TOO_FEW_ROWS
 from manyfit._tree import Array
 
 # In a derivative, XLA makes no shifted copy of separate columns. Each takes time to compile.
@@ -107,24 +105,3 @@ def _window_tangent(
 ) -> Solution:
     sums = window_tangents(backend, *windowing[:2], arguments[0], tangents[0], solution)
     return solution_tangent(backend, solution, sums)
-
-
-def partial_sums(backend: Backend, model: Model, data: Data) -> Partial:
-    """The sums of some of the fits' rows. Those that pass the check need no doubled pass."""
-    model = model._replace(min_obs=1)
-    fits = Dense.of(backend, model, data)
-
-    def checked(sums: Sums, _: None) -> tuple[Partial, Array]:
-        status = solve_plain(backend, model, sums, None).response.status
-        return Partial.of(sums), (status != 0) & (status & (NONFINITE | TOO_FEW_ROWS) == 0)
-
-    plain, failed = fits.map_sums(checked, None)
-    size = fits.fallback_size()
-    return backend.apply_where(failed, lambda at: Partial.of(fits.doubled_sums(at)), plain, size)
-
-
-def solve_partial(backend: Backend, model: Model, sums: Partial) -> Solution:
-    loads = [(sums.counts.nobs.shape, 8 * (model.k + 1) ** 2)]
-    return backend.map_blocks(
-        lambda sums: solve_doubled(backend, model, sums.sums(), None), (sums,), loads, model.dtype
-    )

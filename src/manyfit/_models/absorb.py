@@ -102,7 +102,7 @@ def _within(
         mean = la.dot(y, weights) / xp.where(total > 0, total, 1.0)
         between = y - mean[..., None] - rest
         explained = la.sqrt(la.dot(rows.weighted(between), between)) * scale
-        level = (mean * scale + origin[..., None]) * la.sqrt(total)
+        level = (mean * scale + origin[..., None]) * la.sqrt(total)  # type: ignore[index]
         summary = (la.cast(values[..., 0], model.dtype) for values in (explained, level))
         y_within = _with_trouble(rest * scale[..., None], raw.y_parts[0], model)  # type: ignore[index]
         return y_within, *summary, converged[..., 0], la.all(y == 0)[..., 0]

@@ -101,10 +101,7 @@ def _tangent(backend: Backend, model: Model, result: Any, arguments: Any, tangen
         return None
     both, basis = combinations(solution, solution.response.unit), solution.design.live_basis()
     moved = la.matmul(la.matmul(both, gram_change), both.mT)
-    sums = Tangents(
-        moved[..., :-1, :-1], moved[..., :-1, -1], moved[..., -1, -1], counts.log_weights
-    )
-    change = solution_tangent(backend, solution, sums)
+    change = solution_tangent(backend, solution, Tangents.of(moved, counts.log_weights))
     half = la.matmul(second, change.design.basis)
     half = half if second_change is None else half + la.matmul(second_change, basis) / 2
     half = la.matmul(basis.mT, half)

@@ -43,7 +43,7 @@ class Projection(NamedTuple):
 class Correction(NamedTuple):
     """What the stored solution misses of the exact one."""
 
-    #: To add to the effects, in `_unit`.
+    #: To add to the effects, in `unit_of`.
     step: Array
     #: (ZᵀWZ)⁻¹ - I
     excess: Array
@@ -51,6 +51,8 @@ class Correction(NamedTuple):
     least_rest: Array
     #: The share of a sum that doubled precision resolves.
     resolution: Array
+    #: In the square of `unit_of` and in doubled precision, if the rows at hand are not all.
+    rss: Number = None
 
 
 def limit(backend: Backend, like: Array) -> float:
@@ -93,14 +95,14 @@ def leverage_loss(rows: Rows, found: Projection, growth: Amplification) -> Array
     return rows.spread(growth.drift[..., None]) * odds
 
 
-def _unit(response: Response) -> Array:
+def unit_of(response: Response) -> Array:
     return doubled.power_of_two(response.unit)
 
 
 def _exact_columns(rows: Rows, solution: Solution) -> Number:
     assert rows.y_parts is not None
     backend, (design, response) = rows.backend, solution[:2]
-    matrix = combinations(solution, _unit(response)).mT
+    matrix = combinations(solution, unit_of(response)).mT
     columns = doubled.of_pair(rows.exactly([*rows.x_parts, rows.y_parts], solution.intercept, None))
     if design.origin is not None:
         columns = columns - rows.spread(joint_origin(Origins(design.origin, response.origin)))
@@ -119,17 +121,25 @@ def _products(rows: Rows, solution: Solution) -> Sums:
 def correction(
     fits: Visitable, solution: Solution, growth: Amplification, penalty: Array | None = None
 ) -> Correction:
-    backend, dtype, first = fits.backend, fits.model.dtype, int(solution.intercept)
-    xp, (solution, penalty) = backend.xp, backend.stop_gradient((solution, penalty))
-    limits, sums = la.precision(xp, dtype), fits.constant().reduce(_products, solution)
+    solution, penalty = fits.backend.stop_gradient((solution, penalty))
+    sums = fits.constant().reduce(_products, solution)
+    return correction_from(fits.backend, sums, solution, growth, penalty)
+
+
+def correction_from(
+    backend: Backend, sums: Sums, solution: Solution, growth: Amplification, penalty: Array | None
+) -> Correction:
+    """`sums` are those of Z and the residuals, in doubled precision."""
+    xp, dtype, first = backend.xp, solution.response.unit.dtype, int(solution.intercept)
+    limits, k = la.precision(xp, dtype), sums.xy.shape[-1]
     gram, cross = sums.xx, sums.xy
-    if penalty is not None and fits.model.k > first:
+    if penalty is not None and k > first:
         # A penalty acts as one more row for each slope.
-        slopes = doubled.widened(combinations(solution, _unit(solution.response))[..., first:-1])
+        slopes = doubled.widened(combinations(solution, unit_of(solution.response))[..., first:-1])
         slopes = slopes * xp.sqrt(xp.abs(penalty))[..., None, None]
         more = doubled.cross(slopes, slopes)
         gram, cross = gram + more[..., :-1, :-1], cross + more[..., :-1, -1]
-    eye = la.eye(backend, fits.model.k, dtype)
+    eye = la.eye(backend, k, dtype)
     error = la.cast(rounded(gram - xp.where(solution.design.aliased[..., None], 0.0, eye)), dtype)
     basis, live = inverse_factor(
         backend, eye + error, xp.ones_like(error[..., 0]) * limits.eps**0.5
@@ -164,7 +174,7 @@ def project_exactly(
         return la.cast(rounded(number), dtype)
 
     columns = _exact_columns(constant, fixed)
-    z, ratio = columns[..., :-1, :], _unit(fixed.response) / fixed.response.unit
+    z, ratio = columns[..., :-1, :], unit_of(fixed.response) / fixed.response.unit
     residuals = columns[..., -1:, :] - rows.apply(fix.step[..., None], plain(z))
     more, ratio = rows.apply(fix.excess, plain(z)), rows.spread(ratio[..., None])
     found = Projection(plain(z) + more, plain(residuals) * ratio)
@@ -177,7 +187,7 @@ def project_exactly(
         found = found._replace(leverage=plain(hat), rest=plain(rest))
     if others:
         errors, every = constant.own(residuals, root=True), constant.whitened(residuals)
-        rss = rows.cross(every, every)
+        rss = rows.cross(every, every) if fix.rss is None else fix.rss[..., None, None]
         left = plain(-(errors * errors / rest) + rss)
         noise = rows.spread(fix.resolution[..., None]) / 16 * plain(rss)
         found = found._replace(others=xp.where(left > noise, left, 0.0) * ratio * ratio)
@@ -198,7 +208,7 @@ def project_exactly(
 
 def exact_params(backend: Backend, solution: Solution, fix: Correction) -> Array:
     design, response = backend.stop_gradient(solution)[:2]
-    step = fix.step * _unit(response)[..., None]
+    step = fix.step * unit_of(response)[..., None]
     shifted = doubled.widened(shifted_params(design, response))
     params = unshift(design.origin, shifted + la.matvec(design.live_basis(), step), response.origin)
     exact = la.cast(rounded(params), step.dtype)

@@ -16,6 +16,7 @@ from manyfit._lstsq.fits import solve, solve_groups
 from manyfit._lstsq.solution import Solution, shifted_params
 from manyfit._models import projection
 from manyfit._models.given import with_constant
+from manyfit._models.projection import Correction
 from manyfit._tree import Array
 
 
@@ -32,7 +33,7 @@ def exactly(fits: Visitable, rows: Rows, solution: Solution, growth: Amplificati
     return projection.project_exactly(rows, solution, fix, False).residuals
 
 
-def _plain(rows: Rows, solution: Solution) -> Array:
+def plain(rows: Rows, solution: Solution) -> Array:
     """(..., n), in the units of y."""
     backend, xp, (design, response) = rows.backend, rows.backend.xp, solution[:2]
     x, y = rows.all_x(design.origin), rows.all_y(response.origin)
@@ -56,13 +57,21 @@ def _plain(rows: Rows, solution: Solution) -> Array:
     return residuals[..., 0, :]
 
 
-def _mended(
-    fits: Visitable, rows: Rows, solution: Solution, growth: Amplification, plain: Array
+def mended(
+    rows: Rows, solution: Solution, growth: Amplification, fix: Correction, rough: Array
 ) -> Array:
-    found = exactly(fits, rows, solution, growth) * rows.spread(solution.response.unit[..., None])
+    """What `plain` gave, with the residuals that cancel taken in doubled precision."""
+    found = projection.project_exactly(rows, solution, fix, False).residuals
+    found = found * rows.spread(solution.response.unit[..., None])
     used = rows.spread(cancels(rows.backend, solution, growth)[..., None])
     used = used if rows.keep is None else used & rows.keep
-    return rows.backend.xp.where(used[..., 0, :], found[..., 0, :], plain)
+    return rows.backend.xp.where(used[..., 0, :], found[..., 0, :], rough)
+
+
+def _mended(
+    fits: Visitable, rows: Rows, solution: Solution, growth: Amplification, rough: Array
+) -> Array:
+    return mended(rows, solution, growth, projection.correction(fits, solution, growth), rough)
 
 
 def dense_residuals(backend: Backend, model: Model, data: Data) -> Array:
@@ -74,8 +83,8 @@ def dense_residuals(backend: Backend, model: Model, data: Data) -> Array:
 
 def _dense(backend: Backend, model: Model, data: Data, solution: Solution) -> Array:
     def of_block(data: Data, solution: Solution) -> Array:
-        plain, growth = (
-            _plain(Rows(backend, model, data), solution),
+        rough, growth = (
+            plain(Rows(backend, model, data), solution),
             amplification(backend, solution),
         )
         length = row_block_length(backend, model, data, solution.response.status.shape)
@@ -83,10 +92,10 @@ def _dense(backend: Backend, model: Model, data: Data, solution: Solution) -> Ar
 
         def redo(index: Index) -> Array:
             some = fits.at(index)
-            return _mended(some, some.rows(), *at(backend, index, (solution, growth, plain)))
+            return _mended(some, some.rows(), *at(backend, index, (solution, growth, rough)))
 
         size = fits.fallback_size(copies=16) * length / data.n
-        return backend.apply_where(cancels(backend, solution, growth), redo, plain, size)
+        return backend.apply_where(cancels(backend, solution, growth), redo, rough, size)
 
     loads = [*row_loads(data, data.n), (solution.response.status.shape, 2 * data.n)]
     loads.append((solution.design.aliased.shape[:-1], data.n * model.k))
@@ -109,18 +118,18 @@ def _grouped(
     )
 
     def of_rows(data: Data, codes: Array) -> Array:
-        found = _plain(GroupRows(backend, grouping, data, codes), solution)
+        found = plain(GroupRows(backend, grouping, data, codes), solution)
         return found if grouping.tidy else xp.where(codes < 0, math.nan, found)
 
-    plain = backend.map_blocks(of_rows, (data, codes), [((data.n,), 4 * model.k)], model.dtype)
+    rough = backend.map_blocks(of_rows, (data, codes), [((data.n,), 4 * model.k)], model.dtype)
     if not backend.on_host:
         rows = GroupRows(backend, grouping, data, codes, True)
         return backend.apply_where(
-            xp.any(failed), lambda _: _mended(fits, rows, solution, growth, plain), plain, 1
+            xp.any(failed), lambda _: _mended(fits, rows, solution, growth, rough), rough, 1
         )
     if backend.may_hold(failed):
         # Only the host can pick out a number of rows that depends on the data.
         some = fits.at(index := failed.nonzero())
         rows, places = some.rows()
-        plain[places] = _mended(some, rows, *at(backend, index, (solution, growth)), plain[places])
-    return plain
+        rough[places] = _mended(some, rows, *at(backend, index, (solution, growth)), rough[places])
+    return rough

@@ -60,8 +60,13 @@ class RidgeSolution(NamedTuple):
 def solve_ridge(backend: Backend, options: Ridging, data: Data, alpha: Array) -> RidgeSolution:
     model, errors = options.model, _errors if options.loo else _from_summary
     solution = solve(backend, model, data, alpha)
+    found = backend.run_blocked(errors, model, data.ndim, data, solution, alpha)
+    return ridge_solution(solution, found)
+
+
+def ridge_solution(solution: Solution, errors: Errors) -> RidgeSolution:
     design, response = solution[:2]
-    effects = response.effects[..., int(model.intercept) :]
+    effects = response.effects[..., int(solution.intercept) :]
     deficient = la.flag(~la.all(~design.aliased) & response.answered, RANK_DEFICIENT)
     return RidgeSolution(
         design,
@@ -70,7 +75,7 @@ def solve_ridge(backend: Backend, options: Ridging, data: Data, alpha: Array) ->
         shifted_params(design, response),
         response.unit,
         response.unexplained + la.dot(effects, effects),
-        backend.run_blocked(errors, model, data.ndim, data, solution, alpha),
+        errors,
         solution.counts.nobs,
         response.status & PUBLIC | deficient,
     )
@@ -134,7 +139,7 @@ def _errors(backend: Backend, model: Model, data: Data, solution: Solution, alph
 
 
 @per_fit
-def _differences(backend: Backend, solution: Solution, alpha: Array) -> tuple[Array, Array, Array]:
+def differences(backend: Backend, solution: Solution, alpha: Array) -> tuple[Array, Array, Array]:
     """RSS and the trace of the hat matrix, and the fits in which too much of either cancels."""
     xp, (design, response), first = backend.xp, solution[:2], int(solution.intercept)
     root = la.sqrt(la.finite(xp.abs(alpha)))[..., None]
@@ -160,7 +165,7 @@ def _from_summary(
 ) -> Errors:
     """Without a pass over the rows, except for fits that need one."""
     rss, df, failed = la.map_statistic(
-        backend, functools.partial(_differences, backend), (solution, alpha), data.ndim, model.k**2
+        backend, functools.partial(differences, backend), (solution, alpha), data.ndim, model.k**2
     )
 
     def redo(index: Index) -> tuple[Array, Array]:

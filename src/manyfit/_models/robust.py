@@ -37,6 +37,20 @@ def with_cluster_weights(
     return coding.as_weights(backend, model, data, codes, covariance[1 : 1 + len(codes)])  # type: ignore[arg-type]
 
 
+def with_estimates(
+    backend: Backend, solution: Solution, first: Estimate, *more: Estimate
+) -> Solution:
+    """Two-way clusters have `more`: those of the second way, and of both at once."""
+    sandwich: Any = first.sandwich
+    if more:
+        second, overlap = (own.sandwich or sandwich for own in more)
+        clusters = backend.xp.minimum(sandwich.clusters, second.clusters)
+        root = la.stack([sandwich.root, second.root])
+        sandwich = Sandwich(root, sandwich.noise + second.noise, clusters, overlap.root)
+    response = solution.response._replace(params=first.params, status=first.status)
+    return solution._replace(sandwich=sandwich, effective=first.effective, response=response)
+
+
 def _with_estimate(
     backend: Backend,
     covariance: Covariance,
@@ -44,19 +58,14 @@ def _with_estimate(
     codes: tuple[Array, ...],
     find: Callable[[Covariance, Array], Estimate],
 ) -> Solution:
-    xp, counts = backend.xp, (covariance.size, covariance.second)
-    sandwich, effective, params, status = find(covariance, codes[0] if codes else None)
-    if sandwich is not None and len(codes) == 2:
-        both, count = coding.crossed(backend, codes, counts)
-        second: Any = find(Covariance("cluster", counts[1]), codes[1]).sandwich
-        overlap: Any = find(Covariance("cluster", count), both).sandwich
-        noise, clusters = (
-            sandwich.noise + second.noise,
-            xp.minimum(sandwich.clusters, second.clusters),
-        )
-        sandwich = Sandwich(la.stack([sandwich.root, second.root]), noise, clusters, overlap.root)
-    response = solution.response._replace(params=params, status=status)
-    return solution._replace(sandwich=sandwich, effective=effective, response=response)
+    ways = [(covariance, codes[0] if codes else None)]
+    if len(codes) == 2:
+        both, count = coding.crossed(backend, codes, (covariance.size, covariance.second))
+        ways += [
+            (Covariance("cluster", covariance.second), codes[1]),
+            (Covariance("cluster", count), both),
+        ]
+    return with_estimates(backend, solution, *(find(*way) for way in ways))
 
 
 def fit_dense(

@@ -69,18 +69,23 @@ def _bartlett(rows: Rows, scores: Array, lags: int) -> Array:
     return sloped * (2 / (lags + 1)) - scores
 
 
+def scores_of(rows: Rows, covariance: Covariance, found: Projection, mixing: Array = None) -> Array:
+    """With `mixing` (..., k, k), those combinations of them."""
+    # Copies of a row add their scores within a cluster, and otherwise the squares.
+    apart = rows.copies is not None and covariance.kind != "cluster"
+    residuals = (rows.whitened if apart else rows.weighted)(found.residuals)
+    if covariance.needs_leverage:
+        root = covariance.kind == "HC2"
+        residuals = residuals / (rows.backend.xp.sqrt(found.rest) if root else found.rest)
+    return (found.z if mixing is None else rows.apply(mixing, found.z)) * residuals
+
+
 def meat_of(
     rows: Rows, covariance: Covariance, found: Projection, codes: Array, mixing: Array = None
 ) -> Meat:
-    """With `mixing` (..., k, k), of those combinations of the scores, and with exact totals."""
-    xp, (kind, size, *_), count = rows.backend.xp, covariance, None
-    # Copies of a row add their scores within a cluster, and otherwise the squares.
-    apart = rows.copies is not None and kind != "cluster"
-    residuals = (rows.whitened if apart else rows.weighted)(found.residuals)
-    if covariance.needs_leverage:
-        residuals = residuals / (xp.sqrt(found.rest) if kind == "HC2" else found.rest)
-        count = rows.count(found.full)
-    scores = (found.z if mixing is None else rows.apply(mixing, found.z)) * residuals
+    """With `mixing`, the clusters' totals are exact."""
+    (kind, size, *_), scores = covariance, scores_of(rows, covariance, found, mixing)
+    count = rows.count(found.full) if covariance.needs_leverage else None
     if kind == "HAC":
         matrix = rows.cross(scores, _bartlett(rows, scores, size))
         return Meat((matrix + matrix.mT) / 2, rows.sum(scores * scores), None)
@@ -99,9 +104,15 @@ def _factorised(backend: Backend, matrix: Array, unused: Array, noise: Array) ->
     matrix = xp.where(unused[..., None] & la.eye(backend, k, xp.bool), 1.0, matrix)
     floor = backend.stop_gradient(_rounding(backend, matrix) + noise)
     # A kernel that solves for a response of zeros gives the same, and sooner.
-    solved = fused("solve_normal", backend, matrix, 0 * floor, 0 * floor[..., 0], floor) if backend.reads_in_place else None
+    solved = (
+        fused("solve_normal", backend, matrix, 0 * floor, 0 * floor[..., 0], floor)
+        if backend.reads_in_place
+        else None
+    )
     basis, live = inverse_factor(backend, matrix, floor) if solved is None else solved[:2]
-    return basis, live, la.matmul(la.only((live & ~unused)[..., None], basis.mT), matrix)
+    used = (live & ~unused)[..., None]
+    rows = xp.where(used, basis.mT, 0.0) if backend.may_hold(~used) else basis.mT
+    return basis, live, la.matmul(rows, matrix)
 
 
 def _rounding(backend: Backend, matrix: Array) -> Array:

@@ -33,7 +33,7 @@ class Estimate(NamedTuple):
     status: Array
 
 
-class _Found(NamedTuple):
+class Found(NamedTuple):
     root: Array
     scale: Array
     tally: Array | None
@@ -62,7 +62,7 @@ def _checked(
     growth: Amplification,
     meat: Meat,
     pivotal: Array | None,
-) -> tuple[_Found, Array]:
+) -> tuple[Found, Array]:
     """What plain precision finds, and the fits for which that is not enough."""
     design, response, counts, *_ = solution
     most = limit(backend, response.unit)
@@ -84,7 +84,7 @@ def _checked(
     failed = ~(passes & regular) & (response.unexplained > 0)
     failed = failed if pivotal is None else failed | (pivotal > 0)
     count = None if meat.tally is None else la.broadcast(meat.tally, failed.shape)
-    return _Found(root, scale, count, la.copy(response.params)), failed & response.answered
+    return Found(root, scale, count, la.copy(response.params)), failed & response.answered
 
 
 def _careful(
@@ -93,7 +93,7 @@ def _careful(
     whole: tuple[Rows, Array] | None,
     solution: Solution,
     growth: Amplification,
-) -> _Found:
+) -> Found:
     backend, k, leverage = fits.backend, fits.model.k, covariance.needs_leverage
     fix = projection.correction(fits, solution, growth)
     found = None if whole is None else project_exactly(whole[0], solution, fix, leverage)
@@ -112,7 +112,7 @@ def _careful(
     eye = la.broadcast(la.eye(backend, k, fits.model.dtype), (*fix.step.shape, k))
     root, meat = careful_root(backend, meat_under, eye)
     count = None if meat.tally is None else la.broadcast(meat.tally, root.shape[:-2])
-    return _Found(root, meat.scale(backend), count, projection.exact_params(backend, solution, fix))
+    return Found(root, meat.scale(backend), count, projection.exact_params(backend, solution, fix))
 
 
 def _fused_meat(
@@ -139,21 +139,31 @@ def _sandwich(
     picks: bool,
     sums: Any,
 ) -> Estimate:
-    backend, kind, response = fits.backend, covariance.kind, solution.response
-    xp, growth = backend.xp, amplification(backend, solution)
+    backend, xp, growth = fits.backend, fits.backend.xp, amplification(fits.backend, solution)
     meat = _fused_meat(covariance, solution, growth, sums) or visit(
         _plain_meat(covariance), solution, growth
     )
     found, failed = _checked(backend, covariance, solution, growth, *meat)
 
-    def redo(index: Index) -> _Found:
+    def redo(index: Index) -> Found:
         return _careful(
             covariance, fits.at(index), whole(index), *at(backend, index, (solution, growth))
         )
 
-    root, scale, count, params = backend.apply_where(
-        failed if picks else xp.any(failed), redo, found, fits.fallback_size(copies=16)
-    )
+    size = fits.fallback_size(copies=16)
+    found = backend.apply_where(failed if picks else xp.any(failed), redo, found, size)
+    return finished(backend, covariance, solution, growth, found)
+
+
+def finished(
+    backend: Backend,
+    covariance: Covariance,
+    solution: Solution,
+    growth: Amplification,
+    found: Found,
+) -> Estimate:
+    xp, kind, response = backend.xp, covariance.kind, solution.response
+    root, scale, count, params = found
 
     def ratio(above: Array, below: Array) -> Array:
         return la.cast(xp.maximum(above, 1), root.dtype) / la.cast(xp.maximum(below, 1), root.dtype)
@@ -177,42 +187,50 @@ def _sandwich(
     )
 
 
-def _rho(backend: Backend, n: Array, squares: Array, lagged: Array, pairs: Array) -> Array:
+def autocorrelation(
+    backend: Backend, n: Array, squares: Array, lagged: Array, pairs: Array
+) -> Array:
     xp, below = backend.xp, squares * pairs
     rho = lagged * (n - 1) / xp.where(below > 0, below, 1.0)
     return xp.where(rho > 0, xp.minimum(rho, 1.0), 0.0)
 
 
-def _autocorrelation(rows: Rows, errors: Array) -> Array:
+def _of_errors(rows: Rows, errors: Array) -> Array:
     """Of neighbouring retained rows, from 0 to 1."""
     errors, keep = rows.whitened(errors), la.cast(rows.row_weights() > 0, errors.dtype)
     sums = (rows.dot(errors, errors), rows.dot(errors, rows.earlier(errors, 1)))
-    return _rho(rows.backend, rows.dot(keep, keep), *sums, rows.dot(keep, rows.earlier(keep, 1)))
+    return autocorrelation(
+        rows.backend, rows.dot(keep, keep), *sums, rows.dot(keep, rows.earlier(keep, 1))
+    )
 
 
 def _plain_autocorrelation(rows: Rows, solution: Solution, _: None) -> Array:
     x = rows.predictors(solution.design.origin)
-    return _autocorrelation(rows, scaled_residuals(rows, solution, *x))
+    return _of_errors(rows, scaled_residuals(rows, solution, *x))
 
 
 def _effective(
     fits: Visitable, visit: Visit, whole: Whole, solution: Solution, picks: bool, sums: Any
 ) -> Estimate:
-    backend, response = fits.backend, solution.response
-    growth = amplification(backend, solution)
+    backend, growth = fits.backend, amplification(fits.backend, solution)
 
     def redo(index: Index) -> Array:
         rows, own = whole(index)[0], at(backend, index, (solution, growth))  # type: ignore[index]
-        return _autocorrelation(rows, residuals.exactly(fits.at(index), rows, *own))
+        return _of_errors(rows, residuals.exactly(fits.at(index), rows, *own))
 
     failed = residuals.cancels(backend, solution, growth)
     rho = (
         visit(_plain_autocorrelation, solution)
         if sums is None
-        else _rho(backend, *backend.xp.unstack(sums[2], axis=-1))
+        else autocorrelation(backend, *backend.xp.unstack(sums[2], axis=-1))
     )
     size = fits.fallback_size(copies=16)
     rho = backend.apply_where(failed if picks else backend.xp.any(failed), redo, rho, size)
+    return effective(backend, solution, rho)
+
+
+def effective(backend: Backend, solution: Solution, rho: Array) -> Estimate:
+    response = solution.response
     rho = backend.xp.where(response.answered & (response.unexplained > 0), rho, 0.0)
     nobs = la.cast(solution.counts.nobs, rho.dtype) * (1 - rho) / (1 + rho)
     return Estimate(None, Effective(nobs), response.params, response.status)

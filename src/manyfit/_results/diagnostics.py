@@ -115,7 +115,7 @@ class GroupDiagnostics(Diagnostics):
             for whole, values in zip(rows, part._tree.influence.rows, strict=True):
                 whole[sources] = values
         order = np.argsort(np.concat([numbers for numbers, _, _ in parts]))
-        tests = (part.broadcast()._tree.influence._replace(rows=None) for _, _, part in parts)
+        tests = (part.broadcast()._tree.influence._replace(rows=None) for _, _, part in parts)  # type: ignore[arg-type]
         influence = tree_map(lambda *arrays: np.concat(arrays)[order], *tests)
         return cls(
             Diagnosis(fit._tree, influence), fit._labels, (groups, tree_map(lambda a: a[:-1], rows))

@@ -74,8 +74,8 @@ class TopPairs(Result):
         """A table with a row per pair. It has the labels `x` and `y` of series that had some."""
         import narwhals as nw
 
-        host, columns = self._backend.to_host, {}
-        columns |= {
+        host = self._backend.to_host
+        columns = {
             name: np.ravel(host(getattr(self, name))) for name in ("x_index", "y_index", *_SLOPE)
         }
         for side in "yx":

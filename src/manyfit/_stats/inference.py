@@ -39,9 +39,8 @@ class Statistics:
         self.response, self.dtype = response, response.unit.dtype
         self.first = int(solution.intercept)
         self.design, self.coefficients = design, response.params
-        self.root, self.minus = (
-            (None, None) if sandwich is None else (sandwich.root, sandwich.minus)
-        )
+        self.root: Array = None if sandwich is None else sandwich.root
+        self.minus: Array = None if sandwich is None else sandwich.minus
         #: Whether the errors' variances are given, and not estimated from RSS.
         self.known = solution.counts.absolute is not None
         self._discounted = solution.effective is not None and solution.effective.total is not None

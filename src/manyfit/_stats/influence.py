@@ -46,13 +46,28 @@ class Diagnosis(NamedTuple):
     influence: Influence
 
 
+class Moments(NamedTuple):
+    """Of the errors. The last three are sums of powers about the mean."""
+
+    count: Array
+    mean: Array
+    squares: Array
+    cubes: Array
+    fourths: Array
+
+
+def unadjusted(solution: Solution) -> Solution:
+    """Diagnostics take the variance from RSS, whatever the covariance."""
+    counts = solution.counts._replace(absolute=None)
+    return solution._replace(sandwich=None, effective=None, counts=counts)
+
+
 def diagnose(
     backend: Backend, options: tuple[Model, Covariance | None], data: Data, clusters: Clusters
 ) -> Diagnosis:
     solution = fit_dense(backend, options, data, clusters)
     data, _ = with_cluster_weights(backend, *options, data, clusters)
-    counts = solution.counts._replace(absolute=None)
-    plain = solution._replace(sandwich=None, effective=None, counts=counts)
+    plain = unadjusted(solution)
     return Diagnosis(solution, backend.run_blocked(_influence, options[0], data.ndim, data, plain))
 
 
@@ -108,8 +123,24 @@ def _projected(fit: Statistics, model: Model, data: Data, rows: Rows) -> Project
 
 
 def _of_block(backend: Backend, model: Model, data: Data, solution: Solution) -> Influence:
-    xp, fit, (design, response) = backend.xp, Statistics(backend, solution), solution[:2]
-    rows, void = Rows(backend, model, data, clean=True), fit.flagged()[..., None]
+    fit, rows = Statistics(backend, solution), Rows(backend, model, data, clean=True)
+    values, errors = per_row(fit, model, data, rows, _projected(fit, model, data, rows))
+    auxiliary = solve(backend, *auxiliary_problem(model, data, rows, errors))
+    sums = squared_steps(rows, errors), moments_of(rows, errors)
+    return with_tests(fit, model, values, *sums, auxiliary)
+
+
+def _is_exact(fit: Statistics) -> Array:
+    """Residuals that are all rounding say nothing about the model."""
+    return fit.unexplained <= la.precision(fit.xp, fit.dtype).eps ** 2
+
+
+def per_row(
+    fit: Statistics, model: Model, data: Data, rows: Rows, found: Projection
+) -> tuple[PerRow, Array]:
+    """With the errors: the weighted residuals over their deviation."""
+    backend, xp, (design, response) = fit.backend, fit.xp, fit.solution[:2]
+    void, keep = fit.flagged()[..., None], rows.row_weights()[..., 0, :] > 0
     assert data.y is not None
 
     columns, unknown = new_rows(backend, design, data.x, response.unit)
@@ -120,10 +151,8 @@ def _of_block(backend: Backend, model: Model, data: Data, solution: Solution) ->
         unobserved = unobserved | data.y.missing[..., 0]
     residuals = rows.all_y(response.origin)[..., 0, :] - shifted_fit
 
-    found, keep = _projected(fit, model, data, rows), rows.row_weights()[..., 0, :] > 0
     residuals = xp.where(keep, found.residuals * response.unit[..., None], residuals)
-    # Residuals that are all rounding say nothing about the model.
-    exact = fit.unexplained <= la.precision(xp, model.dtype).eps ** 2
+    exact = _is_exact(fit)
     untestable = fit.flagged(CONSTANT_Y) | exact
     errors = la.only(
         ~untestable[..., None], rows.own(found.residuals[..., None, :], root=True)[..., 0, :]
@@ -132,7 +161,7 @@ def _of_block(backend: Backend, model: Model, data: Data, solution: Solution) ->
     df, root = fit.positive(fit.df_resid() - 1)[..., None], xp.sqrt(found.rest)
     rstudent = la.divide(errors / root, la.sqrt(xp.maximum(found.others, 0.0) / df))
     gaps = (~keep, found.full, untestable[..., None])
-    per_row = PerRow(
+    values = PerRow(
         fit.unless(fitted, unknown, void),
         fit.unless(residuals, unknown, unobserved, void),
         fit.unless(xp.where(found.full, 1.0, found.leverage), ~keep, void),
@@ -140,51 +169,59 @@ def _of_block(backend: Backend, model: Model, data: Data, solution: Solution) ->
         fit.unless(standard / root, *gaps),
         fit.unless(rstudent, *gaps, fit.df_resid()[..., None] <= 1),
     )
-    return Influence(
-        per_row,
-        fit.unless(_durbin_watson(backend, standard, keep), untestable | (rows.copies is not None)),
-        _breusch_pagan(fit, model, data, rows, standard, untestable),
-        _jarque_bera(fit, rows, standard, keep, untestable),
-    )
+    return values, standard
 
 
-def _durbin_watson(backend: Backend, errors: Array, keep: Array) -> Array:
-    steps = backend.xp.where(
-        keep[..., 1:] & keep[..., :-1], errors[..., 1:] - errors[..., :-1], 0.0
-    )
-    return la.divide(la.dot(steps, steps), la.dot(errors, errors))
+def squared_steps(rows: Rows, errors: Array) -> Array:
+    keep = rows.row_weights()[..., 0, :] > 0
+    pairs = keep[..., 1:] & keep[..., :-1]
+    steps = rows.backend.xp.where(pairs, errors[..., 1:] - errors[..., :-1], 0.0)
+    return la.dot(steps, steps)
 
 
-def _breusch_pagan(
-    fit: Statistics, model: Model, data: Data, rows: Rows, errors: Array, untestable: Array
-) -> Test:
-    """n R² of the squared residuals on X and a constant."""
-    backend = fit.backend
-    counted = rows.keep if rows.copies is None else rows.copies
-    keep = None if counted is None else Operand(counted.mT)
-    squares = Data(data.x, Operand((errors * errors)[..., None]), keep)
-    auxiliary = Statistics(
-        backend, solve(backend, model._replace(intercept=True, omit=False, axis=-1), squares)
-    )
-    r2, df = auxiliary.r2(), auxiliary.df_model
-    statistic = la.finite(r2) * fit.positive(fit.solution.counts.nobs)
-    return Test(fit.unless(statistic, untestable, backend.xp.isnan(r2), df <= 0), df, None)
-
-
-def _jarque_bera(
-    fit: Statistics, rows: Rows, errors: Array, keep: Array, untestable: Array
-) -> Test:
-    xp, n = fit.xp, fit.positive(fit.solution.counts.nobs)
-    copies = 1 if rows.copies is None else rows.copies[..., 0, :]
-    centred = xp.where(keep, errors - (la.sum(errors * copies) / n)[..., None], 0.0)
+def moments_of(rows: Rows, errors: Array) -> Moments:
+    xp, weights = rows.backend.xp, rows.row_weights()[..., 0, :]
+    copies = la.cast(weights > 0, errors.dtype) if rows.copies is None else weights
+    count = la.sum(copies)
+    mean = la.dot(errors, copies) / xp.maximum(count, 1.0)
+    centred = errors - mean[..., None]
     squares = centred * centred * copies
-    variance = la.sum(squares) / n
-    flat = variance == 0
-    variance = xp.where(flat, 1.0, variance)
-    skew_squared = (la.dot(squares, centred) / n) ** 2 / variance**3
-    excess = la.dot(squares, centred * centred) / n / variance**2 - 3
-    statistic = fit.unless(n / 6 * (skew_squared + excess * excess / 4), untestable, flat)
-    return Test(statistic, xp.full_like(fit.solution.counts.nobs, 2), None)
+    higher = la.dot(squares, centred), la.dot(squares, centred * centred)
+    return Moments(count + 0 * mean, mean, la.sum(squares), *higher)
+
+
+def auxiliary_model(model: Model) -> Model:
+    return model._replace(intercept=True, omit=False, axis=-1)
+
+
+def auxiliary_problem(model: Model, data: Data, rows: Rows, errors: Array) -> tuple[Model, Data]:
+    """The squared errors on X and a constant. Breusch and Pagan's statistic is its n R²."""
+    counted = rows.row_weights() > 0 if rows.copies is None else rows.copies
+    squares = Operand((errors * errors)[..., None])
+    return auxiliary_model(model), Data(data.x, squares, Operand(counted.mT))
+
+
+def with_tests(
+    fit: Statistics, model: Model, rows: PerRow, steps: Array, moments: Moments, auxiliary: Solution
+) -> Influence:
+    xp, n = fit.xp, fit.positive(fit.solution.counts.nobs)
+    untestable = fit.flagged(CONSTANT_Y) | _is_exact(fit)
+    ratio = la.divide(steps, moments.squares + n * moments.mean**2)
+    durbin_watson = fit.unless(ratio, untestable | (model.weight_type == "frequency"))
+
+    spread = Statistics(fit.backend, auxiliary)
+    r2, df = spread.r2(), spread.df_model
+    breusch_pagan = fit.unless(la.finite(r2) * n, untestable, xp.isnan(r2), df <= 0)
+
+    flat = moments.squares == 0
+    variance = xp.where(flat, 1.0, moments.squares / n)
+    skew_squared = (moments.cubes / n) ** 2 / variance**3
+    excess = moments.fourths / n / variance**2 - 3
+    jarque_bera = fit.unless(n / 6 * (skew_squared + excess * excess / 4), untestable, flat)
+    two = xp.full_like(fit.solution.counts.nobs, 2)
+    return Influence(
+        rows, durbin_watson, Test(breusch_pagan, df, None), Test(jarque_bera, two, None)
+    )
 
 
 def deletion_measure(backend: Backend, name: str, rows: PerRow, rank: Array) -> Array:

@@ -71,7 +71,7 @@ def critical(backend: Backend, options: tuple[Model, float], covariates: Operand
     # Beyond this, the quantile would overflow.
     least = la.precision(xp, df.dtype).eps ** xp.minimum(df / 2, 4.0)
     t = t_critical(backend, xp.minimum(xp.maximum(least, pvalue), 0.999), df)
-    return t / xp.sqrt(t * t + df) * (pvalue < 0.999)
+    return t / xp.sqrt(t * t + df) * float(pvalue < 0.999)
 
 
 def best(backend: Backend, top: int, before: Any, merit: Array, start: Array) -> Ranked:
