@@ -21,7 +21,7 @@ from benchmarks import (
     transforms,
 )
 from benchmarks.harness import Library, gpu_libraries, installed, report
-from benchmarks.survey import survey
+from benchmarks.survey import survey, unusual
 
 BOTH = ("numpy", "jax")
 # Each suite's title, its jobs, and the back ends that it runs on.
@@ -47,7 +47,8 @@ SUITES = {
     "lags": ("Terms that read other rows", adapters.lags, ("numpy",)),
     "cubes": ("Dask", chunks.cubes, ("numpy",)),
     "streams": ("Sums of pieces", chunks.streams, BOTH),
-    "survey": ("Every interface", survey, (*BOTH, "cupy")),
+    "survey": ("Every interface", survey, (*BOTH, "cupy", "torch")),
+    "unusual": ("Every interface, on other kinds of data", unusual, (*BOTH, "cupy", "torch")),
 }
 OTHERS = {
     "compile": lambda run: transforms.compile_times(),
@@ -115,7 +116,7 @@ def lines(options):
                 if jobs.__doc__:
                     yield inspect.getdoc(jobs) + "\n"
                 made = jobs(Library(library), run)
-                yield from made if jobs is survey else report(made, options.all_peers)
+                yield from made if jobs in (survey, unusual) else report(made, options.all_peers)
 
 
 def main(arguments=None):

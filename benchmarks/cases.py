@@ -34,24 +34,43 @@ class Host(NamedTuple):
     response: np.ndarray
 
 
+def _as_kind(kind, X, y):
+    """Data that users bring, and the generator does not."""
+    signal = np.broadcast_to(X.sum(-1), y.shape)
+    if kind == "correlated":
+        return X[..., :1] + X / 300, y
+    if kind == "dummies":
+        return np.concat(
+            [X[..., :1], X[..., 1:] > np.quantile(X[..., 1:], 0.8, -2, keepdims=True)], -1
+        ), y
+    if kind == "near-perfect":
+        return X, signal + y / 1e4
+    return (np.round(100 * a).astype(np.int64) for a in (X, y)) if kind == "integers" else (X, y)
+
+
 class Sample:
     """Data as manyfit gets it. With no `fits` there is no batch axis."""
 
-    def __init__(self, library, fits, n, p, dtype, axis):
+    def __init__(self, library, fits, n, p, dtype, axis, kind=None):
         rng, count = np.random.default_rng(0), fits or 1
-        X, y = realistic(count, n, p, dtype)
-        common, response = realistic(count, n, p, dtype, shared=True)
+        X, y = _as_kind(kind, *realistic(count, n, p, dtype))
+        common, response = _as_kind(kind, *realistic(count, n, p, dtype, shared=True))
         weights = rng.uniform(0.5, 2, y.shape).astype(dtype)
         gappy = np.where(rng.random(y.shape) < 0.1, np.nan, y)
         stacked = np.broadcast_to(with_ones(common), (count, n, p + 1))
         self.host = Host(with_ones(X), y, weights, gappy, stacked, response)
         self.library, self.axis, self.count, self.n = library, axis, count, n
 
+        self._cache, order = {}, "F" if kind == "Fortran order" else "C"
+
         def laid_out(values):
-            return library.array(np.ascontiguousarray(values.T if axis == 0 else values))
+            return library.array(np.asarray(values.T if axis == 0 else values, order=order))
 
         pick = slice(None) if fits else 0
-        self.X, self.fewer = library.array(X[pick]), library.array(X[pick, :, :1].copy())
+        self.X, self.fewer = (
+            library.array(np.asarray(X[pick], order=order)),
+            library.array(X[pick, :, :1].copy()),
+        )
         self.x, self.y, self.weights, self.gappy, self.response = (
             laid_out(values[pick]) for values in (X[..., 0], y, weights, gappy, response)
         )
@@ -60,6 +79,12 @@ class Sample:
 
     def fit(self, function=mf.ols, *arguments, **options):
         return function(*(arguments or (self.X, self.y)), axis=self.axis, **options)
+
+    def cached(self, name, make):
+        """Another form of the data, which is made outside the timing."""
+        if name not in self._cache:
+            self._cache[name] = make()
+        return self._cache[name]
 
     def rows_last(self, values):
         return values.swapaxes(0, 1) if self.axis == 0 else values
@@ -98,11 +123,11 @@ class Case(NamedTuple):
     numpy_only: bool = False
 
 
-def _ols(h, **options):
+def ols(h, **options):
     return sm.OLS(h.y, h.A).fit(**options)
 
 
-def _with_errors(fit):
+def with_errors(fit):
     return (fit.params, fit.bse, fit.rsquared)[0]
 
 
@@ -116,7 +141,7 @@ def _solvers(weights):
     return peers
 
 
-def _one_solve(columns):
+def one_solve(columns):
     def peers(s):
         A, Y = s.host.common[0, :, columns].copy(), s.host.response.T.copy()
         return {"np.linalg.lstsq": Peer(lambda: np.linalg.lstsq(A, Y)[0].T)} if s.count > 1 else {}
@@ -133,7 +158,7 @@ def _scipy(function, name):
 
 
 def _attribute(name, theirs):
-    return Case(lambda s: (getattr(s.fit(), name),), lambda h: theirs(_ols(h)))
+    return Case(lambda s: (getattr(s.fit(), name),), lambda h: theirs(ols(h)))
 
 
 def _robust(ours, name, **theirs):
@@ -142,11 +167,11 @@ def _robust(ours, name, **theirs):
 
     return Case(
         lambda s: (s.fit(cov_type=ours(s.n)).stderr,),
-        lambda h: _ols(h, cov_type=name, cov_kwds=options(len(h.y))).bse,
+        lambda h: ols(h, cov_type=name, cov_kwds=options(len(h.y))).bse,
     )
 
 
-def _clusters(n):
+def clusters(n):
     return np.arange(n) // 5
 
 
@@ -169,7 +194,7 @@ def _their_rolled(h, **options):
     return (fit.params[-1], fit.bse)[0]
 
 
-def _ridge(h):
+def ridge(h):
     fit = Ridge(1.0).fit(h.A[:, 1:], h.y)
     return np.append(fit.intercept_, fit.coef_)
 
@@ -185,7 +210,7 @@ def _diagnostics(s):
 
 
 def _their_diagnostics(h):
-    fit = _ols(h)
+    fit = ols(h)
     sm.stats.durbin_watson(fit.resid), sm.stats.het_breuschpagan(fit.resid, h.A)
     return fit.get_influence().cooks_distance[0]
 
@@ -200,7 +225,7 @@ def _shown(method, theirs):
         fit = s.fit()
         return fit.params, getattr(fit, method)()
 
-    return Case(ours, lambda h: (lambda fit: (fit.params, theirs(fit))[0])(_ols(h)))
+    return Case(ours, lambda h: (lambda fit: (fit.params, theirs(fit))[0])(ols(h)))
 
 
 def _restrictions(k):
@@ -210,23 +235,23 @@ def _restrictions(k):
 CASES = {
     "`ols`": Case(
         lambda s: read(s.fit()),
-        lambda h: _with_errors(_ols(h)),
+        lambda h: with_errors(ols(h)),
         _solvers(lambda h: np.ones_like(h.y)),
     ),
     "`ols`, weights": Case(
         lambda s: read(s.fit(weights=s.weights)),
-        lambda h: _with_errors(sm.WLS(h.y, h.A, h.weights).fit()),
+        lambda h: with_errors(sm.WLS(h.y, h.A, h.weights).fit()),
         _solvers(lambda h: h.weights),
     ),
     "`ols`, gaps": Case(
         lambda s: read(s.fit(mf.ols, s.X, s.gappy, nan_policy="omit")),
-        lambda h: _with_errors(sm.OLS(h.gappy, h.A, missing="drop").fit()),
+        lambda h: with_errors(sm.OLS(h.gappy, h.A, missing="drop").fit()),
         _solvers(lambda h: np.isfinite(h.gappy).astype(h.y.dtype)),
     ),
     "`ols`, one design": Case(
         lambda s: read(s.fit(mf.ols, s.common, s.response)),
-        lambda h: _with_errors(sm.OLS(h.response, h.common).fit()),
-        _one_solve(slice(None)),
+        lambda h: with_errors(sm.OLS(h.response, h.common).fit()),
+        one_solve(slice(None)),
     ),
     "`line`": Case(
         lambda s: _slope(s.fit(mf.line, s.x, s.y)),
@@ -235,8 +260,8 @@ CASES = {
     ),
     "`line`, one x": Case(
         lambda s: read(s.fit(mf.line, s.time, s.response)),
-        lambda h: _with_errors(sm.OLS(h.response, h.common[:, :2]).fit()),
-        _one_solve(slice(2)),
+        lambda h: with_errors(sm.OLS(h.response, h.common[:, :2]).fit()),
+        one_solve(slice(2)),
     ),
     "`line`, covariates": Case(
         lambda s: _slope(s.fit(mf.line, s.x, s.y, s.covariates)),
@@ -249,14 +274,14 @@ CASES = {
         lambda h: scipy.stats.pearsonr(h.A[:, 1], h.y).statistic,
         _scipy(scipy.stats.pearsonr, "statistic"),
     ),
-    "`ridge`": Case(lambda s: (s.fit(mf.ridge, s.X, s.y, 1.0).params,), _ridge),
+    "`ridge`": Case(lambda s: (s.fit(mf.ridge, s.X, s.y, 1.0).params,), ridge),
     "`ridge`, `loo_mse`": Case(
         lambda s: (s.fit(mf.ridge, s.X, s.y, 1.0).loo_mse,),
         lambda h: -RidgeCV([1.0], gcv_mode="svd").fit(h.A[:, 1:], h.y).best_score_,
     ),
     "`grouped`": Case(
         lambda s: read(mf.grouped(*s.groups, s.count)),
-        lambda h: _with_errors(_ols(h)),
+        lambda h: with_errors(ols(h)),
         lambda s: {"polars-ds": polars_ds_peer(*s.long)},
     ),
     "`rolling`": Case(lambda s: _rolled(s, WINDOW), lambda h: _their_rolled(h, window=WINDOW)),
@@ -266,11 +291,11 @@ CASES = {
     "`diagnose`": Case(_diagnostics, _their_diagnostics),
     "`compare`": Case(
         lambda s: (mf.compare(s.fit(mf.ols, s.fewer, s.y), s.fit()).pvalue,),
-        lambda h: _ols(h).compare_f_test(sm.OLS(h.y, h.A[:, :2]).fit())[1],
+        lambda h: ols(h).compare_f_test(sm.OLS(h.y, h.A[:, :2]).fit())[1],
     ),
     "`fdr`": Case(
         lambda s: (mf.fdr(s.fit().pvalue, -1),),
-        lambda h: scipy.stats.false_discovery_control(_ols(h).pvalues),
+        lambda h: scipy.stats.false_discovery_control(ols(h).pvalues),
     ),
     "`formula`": Case(
         lambda s: (mf.formula("y ~ a + b", s.table, by="g" if s.count > 1 else None).params,),
@@ -285,7 +310,7 @@ CASES = {
     ),
     "HC3": _robust(lambda n: "HC3", "HC3"),
     "HAC": _robust(lambda n: mf.HAC(4), "HAC", maxlags=4),
-    "`Cluster`": _robust(lambda n: mf.Cluster(_clusters(n)), "cluster", groups=_clusters),
+    "`Cluster`": _robust(lambda n: mf.Cluster(clusters(n)), "cluster", groups=clusters),
     "`pvalue`": _attribute("pvalue", lambda fit: fit.pvalues),
     "`f_pvalue`": _attribute("f_pvalue", lambda fit: fit.f_pvalue),
     "`cov`": _attribute("cov", lambda fit: fit.cov_params()),
@@ -295,15 +320,15 @@ CASES = {
         lambda s: (s.fit().vif,),
         lambda h: [variance_inflation_factor(h.A, i) for i in range(1, h.A.shape[1])],
     ),
-    "`conf_int`": Case(lambda s: (s.fit().conf_int(),), lambda h: _ols(h).conf_int()),
-    "`predict`": Case(lambda s: (s.fit().predict(s.X),), lambda h: _ols(h).predict(h.A)),
+    "`conf_int`": Case(lambda s: (s.fit().conf_int(),), lambda h: ols(h).conf_int()),
+    "`predict`": Case(lambda s: (s.fit().predict(s.X),), lambda h: ols(h).predict(h.A)),
     "`predict_interval`": Case(
         lambda s: s.fit().predict_interval(s.X),
-        lambda h: _ols(h).get_prediction(h.A).conf_int()[:, 0],
+        lambda h: ols(h).get_prediction(h.A).conf_int()[:, 0],
     ),
     "`test`": Case(
         lambda s: (s.fit().test(_restrictions(s.X.shape[-1] + 1)).pvalue,),
-        lambda h: _ols(h).f_test(_restrictions(h.A.shape[1])).pvalue,
+        lambda h: ols(h).f_test(_restrictions(h.A.shape[1])).pvalue,
     ),
     "`summary`": _shown("summary", lambda fit: str(fit.summary())),
     "`to_frame`": _shown(

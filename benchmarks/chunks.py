@@ -76,7 +76,8 @@ def cluster(run):
     yield "### Dask, one tall fit\n"
     yield "Two workers with one thread and 1 GB each, which may not spill. Times include drawing"
     yield "the data once for each pass, and building the graph.\n"
-    yield "| Rows x 8 | Chunks | Covariance | Seconds | Peak memory of a worker, MB |\n|--:|--:|---|--:|--:|"
+    yield "| Rows x 8 | Chunks | Covariance | Seconds | Peak memory of a worker so far, MB |"
+    yield "|--:|--:|---|--:|--:|"
     settings = {f"distributed.worker.memory.{name}": False for name in ("target", "spill")}
     options = {"memory_limit": "1GB", "host": "127.0.0.1", "dashboard_address": None}
 
@@ -97,9 +98,11 @@ def cluster(run):
                 fit = mf.ols(*_tall(chunks, rows), cov_type=cov_type).compute()
                 seconds, most = time.perf_counter() - start, max(client.run(peak).values())
                 assert abs(fit.params[1] - 1) < 6 * fit.stderr[1]
-                yield f"| {chunks * rows:,} | {chunks:,} | {cov_type} | {seconds:.1f} | {most:.0f} |"
+                size = f"{chunks * rows:,} | {chunks:,}"
+                yield f"| {size} | {cov_type} | {seconds:.1f} | {most:.0f} |"
     X, y = (a[0] for a in realistic(1, 1_000_000, 8))
     with mf.thread_limit(1):
         (summing, sums) = measure(lambda: mf.sums(X, y))
     yield f"\nOn one thread, the sums of 1,000,000 x 8 take {summing * 1e3:.0f} ms. A merge takes"
-    yield f"{measure(lambda: sums + sums)[0] * 1e3:.2f} ms and moves {len(pickle.dumps(sums)):,} bytes.\n"
+    merging = measure(lambda: sums + sums)[0]
+    yield f"{merging * 1e3:.2f} ms and moves {len(pickle.dumps(sums)):,} bytes.\n"

@@ -4,10 +4,8 @@ import numpy as np
 
 import manyfit as mf
 from benchmarks.data import SAMPLE, label, realistic, tolerance, with_ones
-from benchmarks.harness import Job, Peer
+from benchmarks.harness import Job, Peer, host
 from benchmarks.peers import loop
-from manyfit._backends import backend_of
-from manyfit._stats.hypothesis import Test, log_pvalue
 
 
 def statistics(library, run):
@@ -83,19 +81,21 @@ def tails(library, run):
     import scipy.stats
 
     rng, count = np.random.default_rng(0), run.scaled(1_000_000)
-    t, df = 3 * rng.standard_normal(count), rng.integers(3, 500, count)
-    t_, df_ = library.array(t), library.array(df)
-    backend = backend_of(t_)
+    y, copies = rng.standard_normal((count, 3)), rng.integers(1, 170, (count, 3))
+    fit = mf.ols(
+        np.empty((3, 0)),
+        library.array(y / 9),
+        weights=library.array(copies),
+        weight_type="frequency",
+    )
+    t, df = host(fit.tvalue)[:, 0], host(fit.df_resid)
 
     def peer():
         return 2 * scipy.special.stdtr(df, -np.abs(t))
 
-    def pvalues(backend, _, test):
-        return (backend.xp.exp(log_pvalue(backend, "t", test)),)
-
     yield Job(
-        f"{count:,} t tails, each with its own df",
-        lambda: backend.run(pvalues, None, 1, Test(t_, df_, df_)),
+        f"`pvalue` of {count:,} fits, each with its own df",
+        lambda: fit.pvalue,
         peer()[:1000],
         {"scipy.special.stdtr": Peer(peer)},
         2 if library.name == "numpy" else None,

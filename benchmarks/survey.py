@@ -5,15 +5,15 @@ import numpy as np
 from benchmarks.data import SAMPLE, label, tolerance
 from benchmarks.harness import Peer, error, host, measure, milliseconds, times
 
+KINDS = ("correlated", "dummies", "near-perfect", "Fortran order", "integers")
 
-def _shapes(run):
+
+def _shapes(run, kinds):
     """The fits, rows and predictors are drawn anew for each column."""
     rng = np.random.default_rng(run.seed)
-    kinds = [(0, np.float64, -1), (30, np.float32, 0)]
-    kinds += [(8000, dtype, axis) for dtype in (np.float64, np.float32) for axis in (-1, 0)]
-    for fits, dtype, axis in kinds:
+    for fits, *rest in kinds:
         fits, n, p = (round(size * 2 ** rng.uniform(-0.7, 0.7)) for size in (fits, 120, 4))
-        yield run.scaled(fits) if fits > 100 else fits, n, p, dtype, axis
+        yield run.scaled(fits) if fits > 100 else fits, n, p, *rest
 
 
 def _speed_up(name, case, sample, dtype):
@@ -34,13 +34,29 @@ def _speed_up(name, case, sample, dtype):
 
 def survey(library, run):
     """The speed-up over the fastest peer, and manyfit's milliseconds with the fit included."""
-    from benchmarks.cases import CASES, Sample
+    kinds = [(0, np.float64, -1, None), (30, np.float32, 0, None)]
+    kinds += [(8000, dtype, axis, None) for dtype in (np.float64, np.float32) for axis in (-1, 0)]
+    return _table(library, run, kinds)
 
-    cases = {n: case for n, case in CASES.items() if library.name == "numpy" or not case.numpy_only}
+
+def unusual(library, run):
+    """As above. "Correlated" is at 0.99999, and "near-perfect" has an R² of about 1 - 1e-8."""
+    return _table(library, run, [(4000, np.float64, -1, kind) for kind in KINDS])
+
+
+def _table(library, run, kinds):
+    from benchmarks.cases import CASES, Sample
+    from benchmarks.workflows import WORKFLOWS
+
+    on_numpy = library.name == "numpy"
+    cases = {
+        name: case for name, case in (CASES | WORKFLOWS).items() if on_numpy or not case.numpy_only
+    }
     titles, rows = [], {name: [] for name in cases}
-    for fits, n, p, dtype, axis in _shapes(run):
+    for fits, n, p, dtype, axis, kind in _shapes(run, kinds):
         titles.append(label((fits, n, p) if fits else (n, p), dtype) + ", axis=0" * (axis == 0))
-        sample = Sample(library, fits, n, p, dtype, axis)
+        titles[-1] += f", {kind}" if kind else ""
+        sample = Sample(library, fits, n, p, dtype, axis, kind)
         for name, case in cases.items():
             rows[name].append(_speed_up(f"{name}, {titles[-1]}", case, sample, dtype))
     yield f"| | {' | '.join(titles)} |\n|---|{'--:|' * len(titles)}"

@@ -5,6 +5,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,7 +15,11 @@ import pytest
 ROOT = Path(__file__).parent.parent
 PAGES = [
     page
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for page in [
+        ROOT / "README.md",
+        *sorted(ROOT.glob("docs/*.md")),
+        *ROOT.glob("docs/recipes/*.md"),
+    ]
     if "```python" in page.read_text("utf-8")
 ]
 
@@ -27,12 +32,14 @@ def test_page(page, tmp_path):
     )
     result = subprocess.run(
         [sys.executable, script],
-        cwd=os.environ.get("MANYFIT_FIGURES", tmp_path),
+        cwd=tmp_path,
         env=os.environ | {"MPLBACKEND": "agg", "JAX_PLATFORMS": "cpu"},
         capture_output=True,
         text=True,
     )
     assert result.returncode == 0, result.stderr
+    for picture in tmp_path.glob("*.png") if "MANYFIT_FIGURES" in os.environ else ():
+        shutil.copy(picture, os.environ["MANYFIT_FIGURES"])
     # Where a page shows output, it is the real output.
     for shown in re.findall(r"```text\n(.*?)```", page.read_text("utf-8"), re.S):
         assert shown in result.stdout

@@ -136,7 +136,9 @@ def test_values_for_each_row(rng, dtype, weight_type):
     for name in ("breusch_pagan", "jarque_bera"):
         close(getattr(lazy, name).statistic, getattr(expected, name).statistic, rtol)
     residuals = mf.residuals(X, chunked(y.T), **options)
-    close(residuals / expected.fit.rse, expected.residuals / expected.fit.rse, rtol, rtol)
+    close(residuals, expected.residuals, rtol, 1e3 * np.finfo(dtype).eps * np.nanmax(y[0]))
+    kept, rse = options["weights"] > 0, expected.fit.rse
+    close(residuals[kept] / rse, expected.residuals[kept] / rse, rtol, rtol)
     same_fit(
         mf.diagnose(X, chunked(y.T), cov_type="HC1", **options).fit,
         mf.ols(X, y.T, cov_type="HC1", **options),

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import REFERENCE, close, digits, host, load, reference_files
+from helpers import REFERENCE, ROOT, close, digits, host, load, reference_files
 
 import manyfit as mf
 
@@ -79,3 +79,21 @@ def test_nist_in_any_row_order(xp, path, rng):
     assert host(fit.ok).all()
     assert digits(fit.params, params) >= min(12, case["float64_limit"] - 1)
     assert digits(fit.stderr, stderr) >= (7 if path.stem == "Filip" else 12)
+
+
+@pytest.mark.parametrize("kind", ["plain", "weighted", "origin"])
+def test_generated_data_agrees_with_r(xp, kind):
+    found = load(ROOT / "tests" / "r" / "lm.json")
+    (a, b, w, g, y), expected = map(np.array, found["data"].values()), found[kind]
+    X = np.column_stack([a, b])
+    options = {"weights": w if kind == "weighted" else None, "intercept": kind != "origin"}
+    diagnostics = xp.diagnose(X, y, **options)
+    for result, part in ((diagnostics.fit, "fit"), (diagnostics, "rows")):
+        for name, values in expected[part].items():
+            close(getattr(result, name), values, label=name)
+    close(diagnostics.fit.conf_int(), expected["conf_int"])
+    band = diagnostics.fit.predict_interval(X[:3], "prediction", weights=2)
+    close(np.column_stack([host(end) for end in band]), expected["prediction"])
+    for name, values in expected["robust"].items():
+        cov_type = {"HAC": mf.HAC(2), "cluster": mf.Cluster(g)}.get(name, name)
+        close(xp.ols(X, y, cov_type=cov_type, **options).stderr, values, label=name)

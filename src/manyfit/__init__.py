@@ -23,7 +23,7 @@ from manyfit._results.scans import PermutationResult, TopPairs
 from manyfit._results.sums import Sums
 from manyfit._status import Status
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AR1",
