@@ -15,7 +15,7 @@ from statsmodels.regression.rolling import RollingOLS
 from statsmodels.stats.outliers_influence import variance_inflation_factor
 
 import manyfit as mf
-from benchmarks.data import read, realistic, with_ones
+from benchmarks.data import coefficients, read, realistic, with_ones
 from benchmarks.harness import Peer
 from benchmarks.peers import jax_peers, polars_ds_peer
 
@@ -121,6 +121,8 @@ class Case(NamedTuple):
     #: From a sample to the peers that take a whole batch.
     batched: Callable = lambda sample: {}
     numpy_only: bool = False
+    #: In place of `one`, where that is not accurate enough to be the oracle.
+    oracle: Callable | None = None
 
 
 def ols(h, **options):
@@ -284,9 +286,15 @@ CASES = {
         lambda h: with_errors(ols(h)),
         lambda s: {"polars-ds": polars_ds_peer(*s.long)},
     ),
-    "`rolling`": Case(lambda s: _rolled(s, WINDOW), lambda h: _their_rolled(h, window=WINDOW)),
+    "`rolling`": Case(
+        lambda s: _rolled(s, WINDOW),
+        lambda h: _their_rolled(h, window=WINDOW),
+        oracle=lambda h: coefficients(h.A[-WINDOW:, 1:], h.y[-WINDOW:]),
+    ),
     "`rolling`, expanding": Case(
-        lambda s: _rolled(s, None), lambda h: _their_rolled(h, expanding=True, min_nobs=WINDOW)
+        lambda s: _rolled(s, None),
+        lambda h: _their_rolled(h, expanding=True, min_nobs=WINDOW),
+        oracle=lambda h: ols(h).params,
     ),
     "`diagnose`": Case(_diagnostics, _their_diagnostics),
     "`compare`": Case(

@@ -120,7 +120,8 @@ def error(result, expected):
     if count < 10:
         # Among so few fits, a coefficient may be near 0 in all.
         scale = np.maximum(scale, np.median(scale))
-    gaps = np.where(known, np.abs(values - expected), 0) / scale
+    # Tails may underflow to 0 in all fits.
+    gaps = np.where(known, np.abs(values - expected), 0) / np.maximum(scale, np.finfo(float).tiny)
     return float(np.max(np.where(np.isnan(gaps), np.inf, gaps)))
 
 

@@ -17,11 +17,13 @@ def _shapes(run, kinds):
 
 
 def _speed_up(name, case, sample, dtype):
-    def one(i, dtype):
-        return case.one(sample.host._make(a[i].astype(dtype, copy=False) for a in sample.host))
+    def one(i, dtype, function=case.one):
+        return function(sample.host._make(a[i].astype(dtype, copy=False) for a in sample.host))
 
     count = min(sample.count, SAMPLE // 2)
-    expected = np.array([one(i, float) for i in range(count)]).reshape(count, -1)
+    with np.errstate(invalid="ignore"):
+        expected = np.array([one(i, float, case.oracle or case.one) for i in range(count)])
+    expected = expected.reshape(count, -1)
     ours, result = measure(lambda: case.ours(sample), 0.1)
     values = host(result[0]).reshape(sample.count, -1)
     # p-values magnify the errors of their statistics.

@@ -11,7 +11,7 @@ from statsmodels.regression.rolling import RollingOLS
 
 import manyfit as mf
 from benchmarks.cases import WINDOW, Case, clusters, ols, one_solve, ridge, with_errors
-from benchmarks.data import read, with_ones
+from benchmarks.data import coefficients, read, with_ones
 from benchmarks.harness import Peer
 
 
@@ -188,7 +188,10 @@ WORKFLOWS = {
         numpy_only=True,
     ),
     "`formula`, windows": Case(
-        _windows, lambda h: RollingOLS(h.y, h.A[:, :3], WINDOW).fit().params[-1], numpy_only=True
+        _windows,
+        lambda h: RollingOLS(h.y, h.A[:, :3], WINDOW).fit().params[-1],
+        numpy_only=True,
+        oracle=lambda h: coefficients(h.A[-WINDOW:, 1:3], h.y[-WINDOW:]),
     ),
     "`residuals`, table": Case(
         lambda s: (_first_rows(s, mf.residuals("y ~ a + b", s.table, by=_by(s))),),

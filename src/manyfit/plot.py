@@ -15,7 +15,7 @@ from manyfit._results.keys import Keys
 
 __all__ = ["coefficients", "diagnostics", "line"]
 
-plt = require("matplotlib.pyplot", "plot")
+plt, dates = require("matplotlib.pyplot", "plot"), require("matplotlib.dates", "plot")
 
 # Users' names are text, even with dollar signs in them.
 _PLAIN = {"parse_math": False, "usetex": False}
@@ -221,6 +221,8 @@ def _against_time(ax: Any, times: Any, labels: Any, values: Any, ends: Any, lege
         ax.fill_between(
             times[own], *ends[own].T, color=lines[-1].get_color(), alpha=0.2, linewidth=0
         )
+    if isinstance(locator := ax.xaxis.get_major_locator(), dates.DateLocator):
+        ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
     if np.isfinite(ends).any():
         # The first few windows have bands that would flatten all the rest.
         low, high = np.nanquantile(ends[:, 0], 0.02), np.nanquantile(ends[:, 1], 0.98)

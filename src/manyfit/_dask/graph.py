@@ -33,7 +33,7 @@ class Call(NamedTuple):
         return self.result(tree, self.labels)
 
     def in_memory(self, backend: Backend, piece: Piece, *per_fit: Array) -> Result:
-        data, (clusters, groups) = with_a_row(backend, piece.data, piece[1:])  # type: ignore[misc]
+        data, (clusters, groups) = with_a_row(backend, piece.data, piece[1:])
         more = [la.asarray(backend, a) for a in per_fit] if groups is None else [groups[:, 0]]
         return self.wrapped(
             backend, backend.run(self.function, self.options, None, data, clusters, *more)

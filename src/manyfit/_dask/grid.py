@@ -33,7 +33,7 @@ def on_worker(function: Callable[..., Any], *trees: Any) -> Any:
     arrays = [leaf for leaf in leaves(trees) if hasattr(leaf, "shape")]
     backend: Backend = backend_of(*arrays)
     if backend.on_host:
-        backend = for_size(backend, 4 * sum(array.size for array in arrays))
+        backend = for_size(backend, 8 * sum(array.size for array in arrays))
     # Dask's workers already use the cores.
     with thread_limit(1), np.errstate(all="ignore"), backend.on_device():
         return function(backend, *trees)

@@ -107,7 +107,7 @@ def pieces_of(whole: Piece, dtype: DType, fewest: float, summary: int) -> tuple[
     A piece has at least the `fewest` rows. Its sums take `summary` values for each fit.
     """
     dask, da, ndim = require("dask", "dask"), require("dask.array", "dask"), whole.data.ndim
-    arrays, axes, arguments = leaves(whole), tuple(range(ndim + 1)), []
+    arrays, axes, arguments = leaves(whole), tuple(range(ndim + 1)), list[Any]()
     for i, array in enumerate(arrays):
         array = array if is_lazy(array) else da.from_array(array, chunks=-1, asarray=False)
         arguments += [array, (*axes, ndim + 1 + i)]

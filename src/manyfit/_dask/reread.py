@@ -41,7 +41,7 @@ def reread(grid: Grid, after: Grid) -> Grid:
         return (f"{key[0]}-{token}", *key[1:]) if isinstance(key, tuple) else f"{key}-{token}"
 
     # The scheduler has a part in a shuffle's tasks, so those and what follows cannot be copied.
-    fixed = set()
+    fixed: set[Any] = set()
     for key in toposort(graph):
         task, own = graph[key], needs[key]
         follows = any(other in copies for other in own)

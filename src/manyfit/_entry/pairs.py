@@ -182,7 +182,7 @@ def top_pairs(
             places = tree_map(lambda *parts: backend.xp.concat(parts), (none, none), *found)
             hits = Hits(
                 pairs.fitted(*places), *places, pairs.num_tests(traced and bool(pairs.tests))
-            )  # type: ignore[call-arg]
+            )
             hits = _ranked(backend, hits, None if traced else limit)
     return TopPairs(hits, Labels(("x",), library=pairs.library, encoder=pairs.labels))
 

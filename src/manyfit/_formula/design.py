@@ -231,7 +231,7 @@ def build(parsed: Parsed, timeline: Timeline, usable: Any, declared: bool) -> De
         if name is None or not is_number(typed(table[name])):
             # A transform has the gaps of its argument.
             outermost = syntax.callee(node)[0] in syntax.STATEFUL
-            values[text] = _evaluate(terms, text, node.args[0] if outermost else node)
+            values[text] = _evaluate(terms, text, syntax.callee(node)[1][0] if outermost else node)
             if not _is_encoded(node):
                 check_meaning(text, values[text])
 
@@ -239,7 +239,7 @@ def build(parsed: Parsed, timeline: Timeline, usable: Any, declared: bool) -> De
         """Each response has its own gaps, so a row counts if any response does."""
         own = zip(*(_row_states({text: values[text]}, n) for text in left), strict=True)
         common = _row_states({text: values[text] for text in right}, n)
-        return tuple(rows & np.any(each, 0) for rows, each in zip(common, own, strict=True))  # type: ignore[return-value]
+        return tuple(rows & np.any(each, 0) for rows, each in zip(common, own, strict=True))
 
     def is_plain(text: str) -> bool:
         single = text not in values or (values[text].ndim == 1 and is_numeric(values[text]))

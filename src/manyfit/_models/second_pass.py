@@ -58,7 +58,7 @@ class Visit(NamedTuple):
             (batch, 2 * (data.n + summing.model.k) * summing.model.k),
         ]
         return backend.map_blocks(
-            lambda *both: function(Visit(backend, summing, *both, lead)),
+            lambda piece, fitted: function(Visit(backend, summing, piece, fitted, lead)),
             (piece, fitted),
             loads,
             summing.model.dtype,

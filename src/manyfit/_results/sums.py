@@ -121,9 +121,12 @@ class Sums(Result):
             raise ValueError(
                 f"sums with different {name} cannot be added: {ours[name]} and {theirs[name]}"
             )
-        if ours["labels"] and not same_labels(
-            *(own._labels.keys.frame.rows() for own in (self, other))
-        ):  # type: ignore[union-attr]
+        keys = [
+            own.frame.rows()
+            for own in (self._labels.keys, other._labels.keys)
+            if own and own.labelled
+        ]
+        if keys and not same_labels(*keys):
             raise ValueError("the responses of these sums have different labels: order them alike")
 
     def __add__(self, other: "Sums") -> "Sums":
@@ -145,7 +148,7 @@ class Sums(Result):
 
     def _run(self, function: Any, backend: Backend, *more: Any) -> tuple[Any, Labels]:
         if backend.on_host:
-            backend = for_size(backend, 8 * self._tree.partial.scale.size)
+            backend = for_size(backend, 8 * self._tree.partial.scale.size * self._options.model.k)
         tree = backend.run(function, self._options.model, None, self._tree, *more)
         return tree, self._labels._replace(encoder=None)
 

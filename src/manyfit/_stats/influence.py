@@ -1,6 +1,6 @@
 """Residuals, influence measures and tests of the residuals. No n x n matrix is formed."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from manyfit import _linalg as la
 from manyfit._backends import Backend
@@ -202,7 +202,7 @@ def auxiliary_problem(model: Model, data: Data, rows: Rows, errors: Array) -> tu
 
 
 def with_tests(
-    fit: Statistics, model: Model, rows: PerRow, steps: Array, moments: Moments, auxiliary: Solution
+    fit: Statistics, model: Model, rows: Any, steps: Array, moments: Moments, auxiliary: Solution
 ) -> Influence:
     xp, n = fit.xp, fit.positive(fit.solution.counts.nobs)
     untestable = fit.flagged(CONSTANT_Y) | _is_exact(fit)

@@ -71,4 +71,4 @@ def tests_of(backend: Backend, model: Model, solution: Solution, evidence: Evide
     auxiliary = solve_sums(backend, influence.auxiliary_model(model), evidence.auxiliary)
     return influence.with_tests(
         _statistics(backend, solution), model, None, *evidence[:2], auxiliary
-    )  # type: ignore[arg-type]
+    )
