@@ -95,8 +95,16 @@ def counts(session, library):
 
 @nox.session(python="3.11")
 def oldest(session):
-    """The oldest Python, with the NumPy, Numba and JAX that it gets."""
-    session.install("-e", ".[test,jax,fast]")
+    """The oldest Python, with the lowest version of each dependency that pyproject.toml allows."""
+    extras, project = f"jax,fast,progress,{ADAPTERS}", PROJECT["project"]
+    wanted = [
+        *project["dependencies"],
+        *(r for e in extras.split(",") for r in project["optional-dependencies"][e]),
+    ]
+    lowest = (requirement.replace(">=", "==") for requirement in wanted)
+    session.install(
+        "-e", f".[test,{extras}]", *lowest, "distributed", "netCDF4", "polars", "pyarrow"
+    )
     pytest(session, "numpy")
     pytest(session, "numba", "tests/test_kernels.py", "-k", "not process")
     pytest(session, "jax-jit", "-k", "exact_arithmetic and f64")
@@ -173,6 +181,18 @@ def docs(session):
     session.run("sphinx-build", "-q", "-W", "--keep-going", "docs", "docs/_build")
 
 
+# What each extra has to make work, beyond the README's example.
+EXTRAS = {
+    "fast": "import sys; assert 'numba' in sys.modules",
+    "jax": "import jax.numpy as jnp; mf.ols(jnp.asarray(X[0]), y[0]).stderr",
+    "plot": "mf.plot.coefficients(fit[0])",
+    "tables": "mf.formula('params ~ term', fit[:9].to_frame()).summary()",
+    "xarray": "import xarray; mf.xarray.line('t', xarray.DataArray(y[0], {'t': range(50)}), 't')",
+    "dask": "import dask.array as da; mf.residuals(X[0, :, 0].repeat(99), da.ones(4950, chunks=999)).compute()",
+    "progress": "mf.top_pairs(y[:9], y[:9], top=1, progress=True)",
+}
+
+
 @nox.session(reuse_venv=False)
 def package(session):
     """Run the README's example from a wheel and from a git URL, away from the checkout."""
@@ -181,19 +201,13 @@ def package(session):
     session.install("uv")
     with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
         session.run("uv", "build", "-q", "--wheel", "-o", folder, str(root))
-        for source in (str(next(Path(folder).glob("*.whl"))), f"git+{root.as_uri()}"):
-            session.run(
-                "uv",
-                "run",
-                "--isolated",
-                "--no-project",
-                "--with",
-                source,
-                "python",
-                "-I",
-                "-c",
-                example,
-            )
+        wheel = next(Path(folder).glob("*.whl")).as_uri()
+        runs = {wheel: "", f"git+{root.as_uri()}": ""}
+        runs |= {f"manyfit[{extra}] @ {wheel}": code for extra, code in EXTRAS.items()}
+        for source, code in runs.items():
+            Path("example.py").write_text(example + code, "utf-8")
+            isolated = ("uv", "run", "-q", "--isolated", "--no-project", "--with", source)
+            session.run(*isolated, "python", "-I", "example.py", silent=True)
 
 
 @nox.session

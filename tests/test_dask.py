@@ -250,6 +250,20 @@ def test_what_partitions_cannot_do(partitioned, spec, options, message):
         mf.formula(spec, partitioned, **options)
 
 
+def test_only_formula_takes_partitions(partitioned):
+    with pytest.raises(TypeError, match="call formula"):
+        mf.ols(partitioned[["x"]], partitioned.y)
+    with pytest.raises(TypeError, match="only formula"):
+        mf.residuals("y ~ x", partitioned)
+
+
+def test_no_rows_and_no_groups():
+    none, some = da.zeros(0), da.ones(4, chunks=2)
+    assert mf.ols(none, none, cov_type="HC1").status.compute() == mf.Status.TOO_FEW_ROWS
+    assert mf.residuals(none, none).compute().shape == (0,)
+    assert mf.grouped(some, some, np.full(4, -1)).params.shape == (0, 2)
+
+
 def test_a_second_pass_reads_a_file_again(rng, tmp_path):
     xr, _ = pytest.importorskip("xarray"), pytest.importorskip("netCDF4")
     cube = xr.DataArray(rng.normal(size=(90, 4)), {"time": np.arange(90)}, ("time", "lat"), "t2m")

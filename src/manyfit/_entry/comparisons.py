@@ -43,7 +43,7 @@ def compare(small: Fit, big: Fit) -> TestResult:
             raise TypeError(f"{name} must be a Fit that is in memory, not {type(fit).__name__}")
         fit._require_classic("compare")
         if fit._tree.prior is not None:
-            raise ValueError(f"compare takes fits that are not moderated: call {name}.test instead")
+            raise ValueError("compare takes fits that are not moderated: call big.test instead")
     check_broadcast(["small", "big"], [small.shape, big.shape])
     absolute = [fit._tree.counts.absolute is not None for fit in (small, big)]
     if absolute[0] != absolute[1]:

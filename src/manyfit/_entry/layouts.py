@@ -68,6 +68,12 @@ def by_groups(
     return problem, grouping, codes, count
 
 
+def without_groups(result: Any) -> Any:
+    """The solver is given one empty group in place of none."""
+    result = getattr(result, "_sample", result)
+    return type(result)(result[:0]._tree, result._labels)
+
+
 def grouped(
     X: Any,
     y: Any,
@@ -108,7 +114,7 @@ def grouped(
         plan=plan,
         groups=(codes, grouping.groups),
     )
-    return fit if count else Fit(fit[:0]._tree, fit._labels)
+    return fit if count else without_groups(fit)
 
 
 def check_halflife(halflife: Any, window: Any, weight_type: str) -> float:

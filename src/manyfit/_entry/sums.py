@@ -6,7 +6,7 @@ from manyfit._backends import Backend
 from manyfit._dask import plans
 from manyfit._data import Data
 from manyfit._entry.execute import execute, labels_of
-from manyfit._entry.layouts import by_groups
+from manyfit._entry.layouts import by_groups, without_groups
 from manyfit._inputs.arguments import argument
 from manyfit._inputs.problem import prepare
 from manyfit._lstsq.pieces import Summing, piece_sums
@@ -57,4 +57,4 @@ def sums(
     found = execute(
         problem, _summed, summing, Sums, labels, plan=plans.sums, groups=(codes, summing.groups)
     )
-    return found if groups is None or count else Sums(found[:0]._tree, labels)
+    return found if groups is None or count else without_groups(found)

@@ -11,7 +11,7 @@ from manyfit._entry.layouts import grouped
 from manyfit._formula.call import Call
 from manyfit._formula.panel import size_classes
 from manyfit._formula.windows import roll
-from manyfit._inputs.arrays import libraries_of
+from manyfit._inputs.arrays import is_partitioned
 from manyfit._inputs.options import CovType
 from manyfit._results.diagnostics import Diagnostics, GroupDiagnostics
 from manyfit._results.fit import Fit
@@ -97,7 +97,7 @@ def formula(
     :param weight_type: As in `ols`.
     :param responses: The names of the responses, for a `spec` such as `"~ x"`.
     """
-    if "dask" in libraries_of(data) and hasattr(data, "columns"):
+    if is_partitioned(data):
         from manyfit._formula.partitions import fit_partitions
 
         if any(value is not None for value in (window, on, min_obs, order, panel, halflife)):

@@ -13,6 +13,7 @@ from manyfit._inputs.arrays import (
     Axis,
     check_real,
     is_lazy,
+    is_partitioned,
     is_sparse,
     libraries_of,
     table_library,
@@ -47,6 +48,8 @@ def argument(
         if isinstance(value, dict):
             kind, cure = "a dict", "Make a table of it, as with pandas.DataFrame"
         raise TypeError(f"{name} must be an array or a table of numbers, not {kind}. {cure}")
+    if is_partitioned(value):
+        raise TypeError(f"{name} is a Dask table: call formula, or pass {name}.to_dask_array(True)")
     if "xarray" in libraries_of(value):
         return _from_xarray(name, value, columns)
     if table_library(value):

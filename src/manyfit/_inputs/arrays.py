@@ -54,6 +54,11 @@ def is_sparse(value: Any) -> bool:
     return type(value) is not np.ndarray and hasattr(value, "tocsr")
 
 
+def is_partitioned(value: Any) -> bool:
+    """Whether it is a Dask DataFrame or Series."""
+    return "dask" in libraries_of(value) and hasattr(value, "to_dask_array")
+
+
 def is_lazy(value: Any) -> bool:
     return type(value) is not np.ndarray and compat.is_dask_array(value)
 

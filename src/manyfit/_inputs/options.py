@@ -163,7 +163,8 @@ def codes_argument(name: str, value: Any) -> Argument:
 def code_range(name: str, codes: Array) -> tuple[int, int]:
     """The least and the greatest code. This waits for the device."""
     if is_lazy(codes):
-        raise TypeError(f"{name} is a Dask array: pass num_groups, or compute it first")
+        cure = "compute it first" + ", or pass num_groups" * (name != "absorb")
+        raise TypeError(f"{name} is a Dask array: {cure}")
     backend = backend_of(codes)
     if not backend.is_concrete(codes):
         raise ValueError(f"{name} is traced, so its range is unknown: pass num_groups")

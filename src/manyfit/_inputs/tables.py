@@ -9,7 +9,7 @@ import numpy as np
 from manyfit._backends import NUMPY
 from manyfit._data import Operand
 from manyfit._extras import require
-from manyfit._inputs.arrays import Axis, table_library, working_dtype
+from manyfit._inputs.arrays import Axis, is_partitioned, table_library, working_dtype
 
 
 class _Joined(str):
@@ -30,6 +30,8 @@ class Table:
         self.native = native
         self.library: Any = table_library(native)
         self._lazy = self.library == "polars" and hasattr(native, "collect")
+        if is_partitioned(native):
+            raise TypeError(f"{name} is a Dask DataFrame, which only formula takes: compute() it")
         if self._lazy and not lazy:
             raise TypeError(f"{name} is a lazy table: collect it first")
         if not self._lazy and (self.library is None or len(getattr(native, "shape", ())) != 2):

@@ -163,7 +163,10 @@ class Dense(Visitable):
         if products.streams(self.backend, model):
             return []
         if designs != data.batch:
-            return [*row_loads(data, length), (designs, length * model.k), (data.batch, model.k)]
+            loads = [*row_loads(data, length), (designs, length * model.k), (data.batch, model.k)]
+            # Of all pairs, a block needs many series on both sides for its products to be fast.
+            share = 1 if data.y is None or batch_of([data.y]) == data.batch else 0.25
+            return [(shape, size * share) for shape, size in loads]
         if x_batch != designs and model.k <= WIDEST_PRODUCT_TABLE:
             return [(x_batch, length * model.k**2), (designs, 2 * length)]
         plain = data.weights is None and not has_gaps(model, data) and len(data.x) == 1
@@ -226,8 +229,7 @@ class Dense(Visitable):
         loads = [(shape, size / span) for shape, size in loads]
         loads += [(designs, algebra * model.k**2), (batch, algebra * (2 * model.k + 1))]
         if designs != batch and batch_of([data.y]) != data.batch:
-            # Of all pairs, a block needs many series on both sides for its products to be fast.
-            loads = [(shape, size / 2) for shape, size in self._loads()] + loads[-2:]
+            loads = [*self._loads(), *((shape, size / 3) for shape, size in loads[-2:])]
         elif designs != batch:
             # Each block factorises its designs, so it takes enough responses to outweigh that.
             loads.append((designs, 8 * data.n * model.k / span))
