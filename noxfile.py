@@ -105,7 +105,8 @@ def oldest(session):
     session.install(
         "-e", f".[test,{extras}]", *lowest, "distributed", "netCDF4", "polars", "pyarrow"
     )
-    pytest(session, "numpy")
+    # Old libraries warn about their own newer dependencies.
+    pytest(session, "numpy", "-W", "ignore")
     pytest(session, "numba", "tests/test_kernels.py", "-k", "not process")
     pytest(session, "jax-jit", "-k", "exact_arithmetic and f64")
     pytest(session, "jax32-jit", "-k", "verge_of_aliasing")
@@ -188,7 +189,8 @@ EXTRAS = {
     "plot": "mf.plot.coefficients(fit[0])",
     "tables": "mf.formula('params ~ term', fit[:9].to_frame()).summary()",
     "xarray": "import xarray; mf.xarray.line('t', xarray.DataArray(y[0], {'t': range(50)}), 't')",
-    "dask": "import dask.array as da; mf.residuals(X[0, :, 0].repeat(99), da.ones(4950, chunks=999)).compute()",
+    "dask": "from dask.array import ones\n"
+    "mf.residuals(y.ravel(), ones(y.size, chunks=10**6)).compute()",
     "progress": "mf.top_pairs(y[:9], y[:9], top=1, progress=True)",
 }
 
