@@ -9,6 +9,8 @@ import functools
 import importlib
 import math
 import os
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -135,6 +137,14 @@ def kernels(request, monkeypatch):
     if fused:
         importlib.import_module("numba")
     monkeypatch.setattr("manyfit._backends.FEWEST_FOR_NUMBA", 0 if fused else math.inf)
+
+
+@pytest.fixture(autouse=True)
+def room_to_compile():
+    """XLA maps memory for each kernel, and Linux ends a process at 65,530 maps."""
+    maps = Path("/proc/self/maps")
+    if "jax" in sys.modules and maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        sys.modules["jax"].clear_caches()
 
 
 def on_torch(name, monkeypatch):

@@ -14,6 +14,13 @@ import manyfit as mf
 dask, da = pytest.importorskip("dask"), pytest.importorskip("dask.array")
 CHUNKS = (1, 0, 40, 1, 1, 30, 17)
 
+# The scheduler serves HTTP even without a dashboard, by default on one fixed, public port.
+LOCAL = {
+    "host": "127.0.0.1",
+    "dashboard_address": None,
+    "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},
+}
+
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
@@ -287,8 +294,7 @@ def test_a_cluster_too_small_for_the_rows_that_loses_a_worker():
             n_workers=2,
             threads_per_worker=1,
             memory_limit="600MB",
-            host="127.0.0.1",
-            dashboard_address=None,
+            **LOCAL,
         ) as cluster,
         distributed.Client(cluster) as client,
     ):
@@ -311,3 +317,20 @@ def test_a_cluster_too_small_for_the_rows_that_loses_a_worker():
         killer.join()
         assert min(victims.values()) not in client.run(os.getpid).values()
     same_fit(again, fit, 0)
+
+
+def test_a_second_pass_over_chunks_that_a_cluster_holds(rng):
+    distributed, sm = pytest.importorskip("distributed"), pytest.importorskip("statsmodels.api")
+    dd, pd = pytest.importorskip("dask.dataframe"), pytest.importorskip("pandas")
+    X, y = rng.normal(size=(400, 2)), rng.normal(size=400)
+    expected = sm.OLS(y, sm.add_constant(X)).fit(cov_type="HC3").bse
+    frame = dd.from_pandas(pd.DataFrame({"a": X[:, 0], "b": X[:, 1], "y": y}), 4)
+    with distributed.Client(n_workers=1, **LOCAL) as client:
+        pieces = [da.from_delayed(f, (100, 2), float) for f in client.scatter(np.split(X, 4))]
+        fits = [
+            mf.ols(da.from_array(X, (100, 2)).persist(), y, cov_type="HC3"),
+            mf.ols(da.concatenate(pieces), y, cov_type="HC3"),
+            mf.formula("y ~ a + b", frame.persist(), cov_type="HC3"),
+        ]
+        for fit in fits:
+            close(fit.compute().stderr, expected)

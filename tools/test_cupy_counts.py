@@ -97,7 +97,7 @@ def test_the_caller_s_stream_and_the_data_s_device():
 def test_the_fallback_and_every_statistic_compile(monkeypatch, dtype):
     # A stand-in's masks are all false.
     monkeypatch.setattr(Backend, "may_hold", lambda *_, **__: True)
-    monkeypatch.setattr(Backend, "_true_places", lambda _, mask: cupy.arange(2))
+    monkeypatch.setattr(Backend, "true_places", lambda _, mask: cupy.arange(2))
     (X, y), before = dense(50, 30, 2, dtype), len(stand_in.sources)
     fit = mf.ols(X.astype("int64"), y, weights=y.astype("float16"), nan_policy="omit")
     names = [name for name, value in vars(mf.Fit).items() if hasattr(value, "statistic")]

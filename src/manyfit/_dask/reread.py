@@ -32,17 +32,21 @@ class _Rerun:
 
 
 def reread(grid: Grid, after: Grid) -> Grid:
+    given = dict(grid.dask)
     (grid,), ended = dask.optimize(grid), checkpoint(after)
     token = tokenize(grid.name, ended.key)
     graph, copies = dict(grid.dask), dict[Any, Any]()
-    needs = {key: list(get_dependencies(graph, key)) for key in graph}
+    # Optimising drops a cluster's persisted chunks from the graph, though tasks still name them.
+    known = given | graph
+    needs = {key: list(get_dependencies(known, key) - {key}) for key in graph}
+    inner = {key: {other for other in own if other in graph} for key, own in needs.items()}
 
     def renamed(key: Any) -> Any:
         return (f"{key[0]}-{token}", *key[1:]) if isinstance(key, tuple) else f"{key}-{token}"
 
     # The scheduler has a part in a shuffle's tasks, so those and what follows cannot be copied.
     fixed: set[Any] = set()
-    for key in toposort(graph):
+    for key in toposort(graph, inner):
         task, own = graph[key], needs[key]
         follows = any(other in copies for other in own)
         if (isinstance(task, Task) and type(task) is not Task) or fixed.intersection(own):

@@ -89,7 +89,7 @@ def permutation_test(
 
     What the covariates leave of `y` is permuted (Freedman and Lane), in the same way for all
     responses. Each p-value is (count + 1) / (`n_resamples` + 1), counting the resamples that reach
-    the observed |t| up to rounding. A response without a t gets NaN, and stays out of the maximum.
+    the observed `|t|` up to rounding. A response without a t gets NaN, and is not in the maximum.
 
     :param rng: A seed or a `numpy.random.Generator`. One seed gives the same permutations on every
         back end.
