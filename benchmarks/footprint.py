@@ -10,8 +10,9 @@ import tracemalloc
 import numpy as np
 
 import manyfit as mf
-from benchmarks.data import DENSE_SHAPES, label, read, realistic
+from benchmarks.data import DENSE_SHAPES, SAMPLE, label, read, realistic
 from benchmarks.layouts import grouped_data
+from benchmarks.scans import eqtl
 
 
 def _tiled(fits, n, p, **options):
@@ -67,6 +68,15 @@ def memory(run):
         shapes = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in arrays]
         compiled = jax.jit(function).lower(*shapes).compile().memory_analysis().temp_size_in_bytes
         yield f"| {name} | {working / 1e6:.0f} | {compiled / 1e6:.0f} | {kept / 1e6:.0f} |"
+    # The number of hits depends on the data, so this cannot be compiled as a whole.
+    arrays = eqtl(max(run.scaled(1_000_000), SAMPLE), 2000, 200)
+    for limit in ({"max_pvalue": 1e-6}, {"top": 3}):
+        tracemalloc.start()
+        hits = mf.top_pairs(*arrays, **limit)
+        kept, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        name = f"`top_pairs`, {len(hits):,} hits by `{next(iter(limit))}`"
+        yield f"| {name} | {(peak - kept) / 1e6:.0f} | | {kept / 1e6:.0f} |"
     yield ""
 
 
