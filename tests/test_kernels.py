@@ -18,8 +18,10 @@ from manyfit._data import Data, Model, Operand, Origins, Sums
 from manyfit._layouts import columns, products, windows
 from manyfit._layouts.dense import Dense
 from manyfit._layouts.discounted import recurrence
-from manyfit._layouts.groups import Grouping, Groups
+from manyfit._layouts.groups import Grouping, GroupRows, Groups
+from manyfit._layouts.rows import Rows
 from manyfit._linalg import cholesky, doubled
+from manyfit._models.projection import exact_combinations
 from manyfit._models.robust import fit_dense
 from manyfit._models.sandwich import Covariance
 from manyfit._results.base import Labels
@@ -169,6 +171,24 @@ def test_windows(taken, rng, dtype, window, trouble):
     # A chunk without rows may have any origin.
     same(both[0][1:], both[1][1:], 64 * np.finfo(dtype).eps)
     assert taken == {"window_products"}
+
+
+@pytest.mark.numba
+@pytest.mark.parametrize("trouble", ["none", "gaps", "no intercept"])
+@pytest.mark.parametrize(("batch", "fits"), [((), ()), ((3, 1), (3, 5)), ((4,), (1,)), ((), (9,))])
+def test_exact_combinations(taken, rng, batch, fits, trouble):
+    model, data = sample(rng, (*batch, 37, 2), np.float64, trouble)
+    grouping = (Grouping(model, 9, False), data, rng.integers(-1, 10, 37), True)
+    high = rng.normal(size=(*batch, 37, 4)).mT + 1000
+    pairs, matrix = doubled.Doubled(high, high * 1e-17), rng.normal(size=(*fits, 4, 3))
+    origin = rng.normal(size=(*fits, 4)) + 1000 if model.intercept else None
+
+    def on(backend):
+        rows = GroupRows(backend, *grouping) if fits == (9,) else Rows(backend, model, data)
+        return exact_combinations(backend, rows, matrix, pairs, origin)
+
+    same_pairs(on(NUMBA), on(REFERENCE), 8 * np.finfo(float).eps ** 2)
+    assert taken == {"exact_combinations"}
 
 
 @pytest.mark.numba

@@ -51,20 +51,20 @@ class GroupRows(Rows):
     ) -> None:
         xp, self._groups = backend.xp, grouping.groups
         #: Rows outside all groups are summed into one more segment, which is dropped.
-        self.codes = self._sources = la.cast(codes, backend.default_int)
+        self.codes = self.owners = la.cast(codes, backend.default_int)
         inside = None
         if not grouping.tidy:
             inside = (self.codes >= 0) & (self.codes < self._groups)
             self.codes = xp.where(inside, self.codes, self._groups)
-            self._sources = xp.minimum(self.codes, self._groups - 1)
+            self.owners = xp.minimum(self.codes, self._groups - 1)
         present = inside[None, :] if clean and inside is not None else None
         super().__init__(backend, grouping.model, data, clean, present)
 
     def spread(self, values: Array) -> Array:
         if self.backend.compiles:
             # XLA gathers whole rows at the cost of single values.
-            return self.backend.take(values, self._sources, 0).mT
-        return self.backend.take(values.mT, self._sources, -1)
+            return self.backend.take(values, self.owners, 0).mT
+        return self.backend.take(values.mT, self.owners, -1)
 
     def _sums(self, values: Array, reduction: Reduction = "sum") -> Array:
         return self.backend.segment_reduce(values, self.codes, self._groups + 1, reduction)[

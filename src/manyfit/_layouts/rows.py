@@ -21,6 +21,9 @@ Parts = tuple[Array, Array | None]
 class Rows:
     """Rows of a dense batch: every fit has its own n rows, or shares them by broadcasting."""
 
+    #: Each row's fit, where fits do not have batch axes of their own.
+    owners: Array | None = None
+
     def __init__(
         self, backend: Backend, model: Model, data: Data, clean: bool = False, present: Array = None
     ) -> None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from manyfit import _linalg as la
 from manyfit._backends import Backend
 from manyfit._data import Number, Origins, Sums
+from manyfit._kernels import primitive
 from manyfit._layouts.merge import joint_origin
 from manyfit._layouts.products import Visitable, in_pairs
 from manyfit._layouts.rows import Rows
@@ -99,17 +100,25 @@ def unit_of(response: Response) -> Array:
     return doubled.power_of_two(response.unit)
 
 
-def _exact_columns(rows: Rows, solution: Solution) -> Number:
-    assert rows.y_parts is not None
-    backend, (design, response) = rows.backend, solution[:2]
-    matrix = combinations(solution, unit_of(response)).mT
-    columns = doubled.of_pair(rows.exactly([*rows.x_parts, rows.y_parts], solution.intercept, None))
-    if design.origin is not None:
-        columns = columns - rows.spread(joint_origin(Origins(design.origin, response.origin)))
+@primitive
+def exact_combinations(
+    backend: Backend, rows: Rows, matrix: Array, columns: Number, origin: Array | None
+) -> Number:
+    """`rows.apply` to the columns less their origin, in doubled precision. Removed rows are 0."""
+    columns = columns if origin is None else columns - rows.spread(origin)
     # A product of pairs is accurate relative to its largest terms, so those are balanced.
     scale = doubled.power_of_two(la.largest(backend.xp.abs(matrix)))
     columns = doubled.scaled(tree_map(rows.masked, columns), rows.spread(scale))
     return rows.apply(doubled.widened(matrix / scale[..., None]), columns)
+
+
+def _exact_columns(rows: Rows, solution: Solution) -> Number:
+    assert rows.y_parts is not None
+    design, response = solution[:2]
+    matrix = combinations(solution, unit_of(response)).mT
+    columns = doubled.of_pair(rows.exactly([*rows.x_parts, rows.y_parts], solution.intercept, None))
+    origin = joint_origin(Origins(design.origin, response.origin))
+    return exact_combinations(rows.backend, rows, matrix, columns, origin)
 
 
 @in_pairs

@@ -1,6 +1,7 @@
 """Kernels in Numba. They read data as it is stored, and hold no lock, so threads can share them."""
 
 from manyfit._kernels.on_numba.cholesky import solve_normal
+from manyfit._kernels.on_numba.combinations import exact_combinations
 from manyfit._kernels.on_numba.dense import (
     cross_products,
     doubled_products,
@@ -21,6 +22,7 @@ from manyfit._kernels.on_numba.windows import window_products
 __all__ = [
     "cross_products",
     "doubled_products",
+    "exact_combinations",
     "group_cross_products",
     "group_doubled_products",
     "group_ranges",
