@@ -117,6 +117,7 @@ def lines(options):
                     yield inspect.getdoc(jobs) + "\n"
                 made = jobs(Library(library), run)
                 yield from made if jobs in (survey, unusual) else report(made, options.all_peers)
+                Library(library).forget()
 
 
 def main(arguments=None):

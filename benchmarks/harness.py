@@ -57,6 +57,11 @@ class Library:
     def compile(self, function):
         return importlib.import_module("jax").jit(function) if self.name == "jax" else function
 
+    def forget(self):
+        """XLA maps memory for each kernel, and Linux ends a process at 65,530 maps."""
+        if self.name == "jax":
+            importlib.import_module("jax").clear_caches()
+
 
 def installed(module):
     return importlib.util.find_spec(module) is not None

@@ -61,6 +61,7 @@ def _table(library, run, kinds):
         sample = Sample(library, fits, n, p, dtype, axis, kind)
         for name, case in cases.items():
             rows[name].append(_speed_up(f"{name}, {titles[-1]}", case, sample, dtype))
+            library.forget()
     yield f"| | {' | '.join(titles)} |\n|---|{'--:|' * len(titles)}"
     for name, cells in sorted(rows.items(), key=lambda row: min(row[1])):
         shown = (f"{times(ratio)} ({milliseconds(seconds)})" for ratio, seconds in cells)

@@ -8,7 +8,7 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import ROOT, close, realistic
+from helpers import ROOT, close, host, realistic
 
 import manyfit as mf
 from manyfit import _kernels
@@ -24,6 +24,7 @@ from manyfit._linalg import cholesky, doubled
 from manyfit._models.projection import exact_combinations
 from manyfit._models.robust import fit_dense
 from manyfit._models.sandwich import Covariance
+from manyfit._models.scan import places_of_largest
 from manyfit._results.base import Labels
 from manyfit._tree import leaves, tree_map
 
@@ -306,3 +307,12 @@ def test_a_new_process_on_a_read_only_install(tmp_path):
         return int(subprocess.check_output(command, env=environment, cwd=tmp_path))
 
     assert [hits("home"), hits("home"), hits("nowhere")] == [0, 1, 0]
+
+
+@pytest.mark.parametrize("count", [1, 5, 20])
+def test_places_of_largest(xp, rng, dtype, count):
+    values = rng.normal(size=(3, 30)).astype(dtype)
+    values[0, 2:], values[1] = -np.inf, values[1].round()
+    places = host(xp.call(lambda a: places_of_largest(backend_of(a), a, count), values))
+    assert all(len(set(own)) == count for own in places.tolist())
+    close(np.sort(np.take_along_axis(values, places, -1)), np.sort(values)[:, -count:], 0)

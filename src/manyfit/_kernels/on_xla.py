@@ -34,6 +34,8 @@ FEWEST_FOR_LAPACK = 21
 MOST_UNROLLED = 6
 # Below this many columns, cutting them into strips costs what it saves.
 FEWEST_FOR_STRIPS = 192
+# In float64, `top_k` sorts all the values, which takes as long as finding this many one by one.
+MOST_MAXIMA = 12
 
 
 def fuses_columns(backend: Any, model: Model, data: Data) -> bool:
@@ -240,7 +242,16 @@ def sorting_order(backend: Any, values: Array) -> Array:
 
 
 def places_of_largest(backend: Any, values: Array, count: int) -> Array:
-    return lax.top_k(values, count)[1]
+    if values.dtype != jnp.float64 or count > MOST_MAXIMA:
+        return lax.top_k(values, count)[1]
+
+    def take_largest(rest: Array, _: None) -> tuple[Array, Array]:
+        place = jnp.argmax(rest, -1, keepdims=True)
+        return jnp.put_along_axis(rest, place, -jnp.inf, -1, inplace=False), place[..., 0]
+
+    # Only places that are taken may hold -inf, or they could be taken twice.
+    values = jnp.maximum(values, jnp.finfo(values.dtype).min)
+    return jnp.moveaxis(lax.scan(take_largest, values, length=count)[1], 0, -1)
 
 
 def unsort(backend: Any, values: Array, order: Array) -> Array:

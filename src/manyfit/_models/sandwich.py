@@ -65,6 +65,8 @@ def _bartlett(rows: Rows, scores: Array, lags: int) -> Array:
         if bit == "1":
             flat, reach = scores + rows.earlier(flat, 1), reach + 1
             sloped = sloped + flat
+        # A compiler would compute each step again for both of its uses.
+        flat, sloped = rows.backend.barrier((flat, sloped))
     sloped = sloped if reach > lags else sloped + float(lags + 1 - reach) * flat
     return sloped * (2 / (lags + 1)) - scores
 
