@@ -80,6 +80,8 @@ def cluster(run):
     yield "|--:|--:|---|--:|--:|"
     settings = {f"distributed.worker.memory.{name}": False for name in ("target", "spill")}
     options = {"memory_limit": "1GB", "host": "127.0.0.1", "dashboard_address": None}
+    # The scheduler serves HTTP even without a dashboard, by default on one fixed, public port.
+    options["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0"}
 
     def peak():
         with open("/proc/self/status") as status:
